@@ -1,0 +1,1 @@
+"""The mechanisms that every subject is built from, each written once."""

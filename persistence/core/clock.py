@@ -1,0 +1,55 @@
+"""Time as microseconds since 1970, and ids."""
+
+import os
+import secrets
+import time
+from datetime import UTC, datetime, timedelta
+from itertools import count
+
+from persistence.errors import InvalidInput
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MICROSECOND = timedelta(microseconds=1)
+_LAST = (datetime.max.replace(tzinfo=UTC) - _EPOCH) // _MICROSECOND
+_FIRST = (datetime.min.replace(tzinfo=UTC) - _EPOCH) // _MICROSECOND
+_LONGEST = timedelta(days=365_000)  # Sums of times and durations stay far inside 64 bits.
+_ZERO = timedelta(0)
+
+
+def instant(value: datetime, what: str) -> int:
+    if not isinstance(value, datetime) or value.utcoffset() is None:
+        raise InvalidInput(f"{what} must be an aware datetime, such as datetime.now(UTC).")
+    return (value - _EPOCH) // _MICROSECOND
+
+
+def duration(value: timedelta, what: str, *, zero: bool = False) -> int:
+    if not isinstance(value, timedelta) or value < _ZERO or not (value or zero):
+        least = "zero or more" if zero else "more than zero"
+        raise InvalidInput(f"{what} must be a timedelta of {least}, such as timedelta(seconds=30).")
+    return min(value, _LONGEST) // _MICROSECOND
+
+
+def to_datetime(microseconds: int) -> datetime:
+    return _EPOCH + timedelta(microseconds=max(_FIRST, min(microseconds, _LAST)))
+
+
+_started = time.time_ns() - time.monotonic_ns()
+_ids = count(secrets.randbits(63))
+
+
+def ticks() -> int:
+    """Nanoseconds that resemble the time of day but never run backwards within a process."""
+    return _started + time.monotonic_ns()
+
+
+def new_id() -> str:
+    """32 hexadecimal digits. Ids sort as they were made, so an index on them grows at its end."""
+    return f"{ticks() << 64 | next(_ids):032x}"
+
+
+def _reseed() -> None:
+    global _ids
+    _ids = count(secrets.randbits(63))
+
+
+os.register_at_fork(after_in_child=_reseed)

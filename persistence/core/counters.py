@@ -1,0 +1,75 @@
+"""Named numbers that change atomically. Each change locks the number until the transaction ends."""
+
+from sqlalchemy import Executable, case, delete, select
+
+from persistence.core.retention import Rule, deleting
+from persistence.core.statements import Int, Statement, Str
+from persistence.core.tables import CounterRow
+from persistence.core.transaction import Transaction
+from persistence.dialects.base import Database
+
+_KEY = [CounterRow.kind, CounterRow.name]
+
+
+class Counters:
+    """The numbers of one kind, so that one subject's names cannot reach another's."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+
+    def get(self, tx: Transaction, name: str) -> int | None:
+        value: int | None = tx.value(_get, self._kind, name, tx.now())
+        return value
+
+    def add(self, tx: Transaction, name: str, step: int, ttl: int | None = None) -> int:
+        """A number that is missing or has expired counts from zero."""
+        now = tx.now()
+        return int(tx.value(_add, self._kind, name, step, now, None if ttl is None else now + ttl))
+
+    def raise_to(self, tx: Transaction, name: str, least: int, step: int = 0) -> int:
+        """Set the number to the greater of itself and `least`, plus `step`."""
+        return int(tx.value(_raise_to, self._kind, name, least, step))
+
+    def clear(self, tx: Transaction, name: str) -> bool:
+        return tx.change(_clear, self._kind, name) > 0
+
+
+@Statement
+def _get(kind: Str, name: Str, now: Int) -> Executable:
+    alive = CounterRow.expires_at.is_(None) | (CounterRow.expires_at > now)
+    return select(CounterRow.value).where(CounterRow.kind == kind, CounterRow.name == name, alive)
+
+
+@Statement
+def _add(db: Database, kind: Str, name: Str, step: Int, now: Int, expires_at: Int) -> Executable:
+    value = case((CounterRow.expires_at <= now, 0), else_=CounterRow.value) + step
+    return (
+        db.insert(CounterRow)
+        .values(kind=kind, name=name, value=step, expires_at=expires_at)
+        .on_conflict_do_update(index_elements=_KEY, set_={"value": value, "expires_at": expires_at})
+        .returning(CounterRow.value)
+    )
+
+
+@Statement
+def _raise_to(db: Database, kind: Str, name: Str, least: Int, step: Int) -> Executable:
+    value = case((CounterRow.value > least, CounterRow.value), else_=least) + step
+    return (
+        db.insert(CounterRow)
+        .values(kind=kind, name=name, value=least + step)
+        .on_conflict_do_update(index_elements=_KEY, set_={"value": value})
+        .returning(CounterRow.value)
+    )
+
+
+@Statement
+def _clear(kind: Str, name: Str) -> Executable:
+    return delete(CounterRow).where(CounterRow.kind == kind, CounterRow.name == name)
+
+
+@Statement
+def _delete_expired(now: Int, limit: Int) -> Executable:
+    return deleting(CounterRow, limit, CounterRow.expires_at <= now, order_by=CounterRow.expires_at)
+
+
+RETENTION = Rule("counters", lambda tx, limit: tx.change(_delete_expired, tx.now(), limit))

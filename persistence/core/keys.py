@@ -1,0 +1,108 @@
+"""Holds a keyring against the keys that a database has used."""
+
+import os
+from typing import TYPE_CHECKING
+
+from sqlalchemy import Executable, insert, select
+
+from persistence.core.statements import Blob, Statement, Str
+from persistence.core.tables import KeyRow, Seal, SecretRow
+from persistence.dialects.base import Database
+from persistence.errors import KeyUnavailable, Unreadable
+from persistence.sealing.cipher import Opener, Sealer, UnknownKey, key_id_of
+from persistence.sealing.keyring import Keyring
+
+if TYPE_CHECKING:
+    from persistence.core.transaction import Transaction
+
+_HASHING = "hashing"
+_HASHING_PLACE = Seal(SecretRow.value).at(_HASHING)
+
+
+class Keys:
+    def __init__(self, keyring: Keyring) -> None:
+        self.keyring = keyring
+        # Keys the hashes of dedup keys. It is stored sealed, so the hashes survive a change of keys.
+        self.hashing_secret = b""
+        self._opener = Opener(keyring)
+        self._sealer = Sealer(keyring.primary)
+
+    def verify(self, tx: "Transaction") -> None:
+        """Raise unless the keyring has every key that is in use."""
+        rows = tx.rows(_needed)
+        if any(self.keyring.find(key_id) is None for key_id, _ in rows):
+            self.keyring.reload()
+        for key_id, check in rows:
+            key = self.keyring.find(key_id)
+            if key is None or key.check != check:
+                raise KeyUnavailable(
+                    f"This database uses key {key_id}, which the keyring lacks. Open it with its own keys."
+                )
+
+    def load(self, tx: "Transaction") -> bool:
+        """Verify the keyring and load the store's secret. Returns False if it has none yet."""
+        self.verify(tx)
+        if sealed := tx.value(_secret, _HASHING):
+            self.hashing_secret = tx.open(sealed, _HASHING_PLACE)
+        return sealed is not None
+
+    def install(self, tx: "Transaction") -> None:
+        tx.lock("keys")
+        if not self.load(tx):
+            self.hashing_secret = os.urandom(32)
+            tx.change(_store_secret, _HASHING, tx.seal(self.hashing_secret, _HASHING_PLACE))
+
+    def sealer_for(self, tx: "Transaction") -> Sealer:
+        """The sealer of a write transaction, whose key is recorded and not closed.
+
+        Asking inside each transaction lets a rotation close a key and then wait for the open writers.
+        The same round trip brings the server's time.
+        """
+        for _ in range(2):
+            key = self.keyring.primary
+            [(server_time, state)] = tx.rows(_time_and_state, key.id)
+            tx.set_clock(server_time)
+            if state is None:
+                tx.change(_record, key.id, key.check)
+            if state in (None, "active"):
+                sealer = self._sealer
+                if sealer.key is not key:
+                    sealer = self._sealer = Sealer(key)
+                return sealer
+            self.keyring.reload()
+        raise KeyUnavailable(f"Key {key.id} is closed to sealing. Give this process the new primary key.")
+
+    def open(self, tx: "Transaction", sealed: bytes, place: bytes) -> bytes:
+        try:
+            return self._opener.open(sealed, place)
+        except UnknownKey as error:
+            missing = str(error)
+        # Every key that ever sealed is recorded, so any other id is damage and no key will mend it.
+        if tx.rows(_time_and_state, key_id_of(sealed))[0][1] is None:
+            raise Unreadable("A stored value names a key that this database never used. Restore a backup.")
+        raise KeyUnavailable(missing)
+
+
+@Statement
+def _needed() -> Executable:
+    return select(KeyRow.id, KeyRow.check_value).where(KeyRow.state != "retired").order_by(KeyRow.id)
+
+
+@Statement
+def _time_and_state(db: Database, key_id: Str) -> Executable:
+    return select(db.clock(), select(KeyRow.state).where(KeyRow.id == key_id).scalar_subquery())
+
+
+@Statement
+def _record(db: Database, key_id: Str, check: Str) -> Executable:
+    return db.insert(KeyRow).values(id=key_id, check_value=check, state="active").on_conflict_do_nothing()
+
+
+@Statement
+def _secret(name: Str) -> Executable:
+    return select(SecretRow.value).where(SecretRow.name == name)
+
+
+@Statement
+def _store_secret(name: Str, value: Blob) -> Executable:
+    return insert(SecretRow).values(name=name, value=value)

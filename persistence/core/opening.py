@@ -1,0 +1,45 @@
+"""Brings a database to where a store can use it. One that is refused stays as it was."""
+
+from contextlib import closing
+
+from persistence.core import schema
+from persistence.core.transactor import Transactor
+from persistence.dialects import Target, open_database
+from persistence.dialects.base import Database
+from persistence.errors import SchemaMismatch
+
+
+def make_ready(transactor: Transactor, migrate: bool) -> None:
+    database, keys = transactor.database, transactor.context.keys
+    revision = database.inspect(schema.current_revision)
+    if revision != schema.head():
+        if revision is not None:
+            if not migrate:
+                raise SchemaMismatch(
+                    f"The database has schema {revision}, and this version needs {schema.head()}. "
+                    "Run `persistence upgrade` (or `alembic upgrade head`), or open it with migrate=True."
+                )
+            with transactor.unit(readonly=True) as tx:
+                keys.verify(tx)
+        _migrate(database)
+    with transactor.unit(readonly=True) as tx:
+        installed = keys.load(tx)
+    database.activate()
+    if not installed:
+        with transactor.unit() as tx:
+            keys.install(tx)
+
+
+def upgrade(target: Target | None = None) -> tuple[str | None, str]:
+    """Create or upgrade the schema, which needs no keys. Returns the revisions before and after."""
+    with closing(open_database(target, timeout=5)) as database:
+        before = database.inspect(schema.current_revision)
+        if before != schema.head():
+            _migrate(database)
+    return before, schema.head()
+
+
+def _migrate(database: Database) -> None:
+    from persistence.core import migrations
+
+    migrations.upgrade(database)

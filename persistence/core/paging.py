@@ -1,0 +1,45 @@
+"""Keyset pages."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+from persistence.core.inputs import Record
+from persistence.errors import InvalidInput
+
+T = TypeVar("T")
+Position = tuple[str, ...]
+
+
+class Page(Record, Generic[T]):
+    """Pass `cursor` to the same call for the next page. It is None on the last one."""
+
+    items: list[T]
+    cursor: str | None = None
+
+
+class Listing:
+    """One kind of list, whose positions have `width` parts. It refuses the cursor of another kind."""
+
+    def __init__(self, name: str, width: int) -> None:
+        self._name = name
+        self._width = width
+
+    def after(self, cursor: str | None) -> Position:
+        """Where a page starts. With no cursor, before every id."""
+        if cursor is None:
+            return ("",) * self._width
+        with suppress(ValueError, TypeError):
+            name, *position = bytes.fromhex(cursor).decode().split("\0")
+            if name == self._name and len(position) == self._width:
+                return tuple(position)
+        raise InvalidInput("The cursor does not belong to this list. Pass the cursor of its previous page.")
+
+    def page(
+        self, rows: Sequence[Any], limit: int, position: Callable[[Any], Position], item: Callable[[Any], T]
+    ) -> "Page[T]":
+        """`rows` were fetched with `limit + 1`, so that the last page is known as such."""
+        cursor = None
+        if len(rows) > limit:
+            cursor = "\0".join((self._name, *position(rows[limit - 1]))).encode().hex()
+        return Page(items=[item(row) for row in rows[:limit]], cursor=cursor)

@@ -1,0 +1,122 @@
+"""Payloads as bytes.
+
+The usual form is UTF-8 JSON. A value with a lone surrogate or a huge integer takes the exact form instead:
+a NUL, JSON in which surrogates pass through and NaN stands for each huge integer, then a NUL before each of
+those in hexadecimal. Python refuses to turn them into decimal, which takes quadratic time.
+"""
+
+import json
+import math
+from contextlib import suppress
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import from_json, to_json
+
+from persistence.errors import InvalidInput, LimitExceeded, Unreadable
+
+LARGEST = 4 << 20
+DEEPEST = 100
+_HUGE_BITS = 2000
+
+
+def encode(value: object) -> bytes:
+    walk = _Walk()
+    plain = walk.plain(value, DEEPEST)
+    try:
+        data = None if walk.huge else to_json(plain)
+    except ValueError:  # A surrogate.
+        data = None
+    if data is None:
+        text = json.dumps(plain, ensure_ascii=False, separators=(",", ":"))
+        data = "\0".join(["", text, *map(hex, walk.huge)]).encode(errors="surrogatepass")
+    if len(data) > LARGEST:
+        raise _too_large()
+    return data
+
+
+def decode(data: bytes) -> Any:
+    try:
+        if data[0]:
+            return from_json(data, cache_strings="keys")
+        _, text, *huge = data.decode(errors="surrogatepass").split("\0")
+        huge.reverse()
+        return json.loads(text, parse_constant=lambda _: int(huge.pop(), 16))
+    except (ValueError, IndexError, RecursionError):
+        pass  # These errors carry the content.
+    raise Unreadable("A stored value opens but is not valid JSON. Restore it from a backup.")
+
+
+class _Walk:
+    """Checks a value and makes it plain. It gives up as soon as the value is sure to be too large."""
+
+    __slots__ = ("huge", "room")
+
+    def __init__(self) -> None:
+        self.room = LARGEST
+        self.huge: list[int] = []
+
+    def plain(self, value: object, levels: int) -> object:
+        self.room -= len(value) + 2 if isinstance(value, str) else 1
+        if self.room < 0:
+            raise _too_large()
+        if isinstance(value, str) or value is None:
+            return value
+        if isinstance(value, int):
+            self.room -= value.bit_length() >> 2
+            if value.bit_length() <= _HUGE_BITS:
+                return value
+            self.huge.append(value)
+            return math.nan
+        if isinstance(value, dict):
+            _descend(levels)
+            return {self._key(key): self.plain(item, levels - 1) for key, item in value.items()}
+        if isinstance(value, list):
+            _descend(levels)
+            return [self.plain(item, levels - 1) for item in value]
+        if isinstance(value, float):
+            return _finite(value)
+        if isinstance(value, BaseModel):
+            self.room += 1
+            return self.plain(_dump(value), levels)
+        raise InvalidInput(
+            f"A payload holds only JSON values and pydantic models, not {type(value).__name__}. Convert it first."
+        )
+
+    def _key(self, key: object) -> str:
+        if not isinstance(key, str):
+            raise InvalidInput(f"The keys in a payload must be strings, not {type(key).__name__}. Convert them.")
+        self.room -= len(key) + 3
+        return key
+
+
+def _descend(levels: int) -> None:
+    if not levels:
+        raise LimitExceeded(f"The payload is nested more than {DEEPEST} levels deep. Flatten it.")
+
+
+def _finite(value: float) -> float:
+    if not math.isfinite(value):
+        raise InvalidInput("JSON has no NaN or infinity. Use None or a string.")
+    return value
+
+
+def _dump(model: BaseModel) -> object:
+    # Pydantic's errors and warnings quote the content.
+    with suppress(ValueError, TypeError, RecursionError):
+        # As JSON, a NaN in a loosely typed field would silently become null.
+        _refuse_nan(model.model_dump(warnings=False))
+        return model.model_dump(mode="json", by_alias=True, warnings=False)
+    raise InvalidInput(f"The model {type(model).__name__} cannot be written as JSON. Check its fields.")
+
+
+def _refuse_nan(value: object) -> None:
+    if isinstance(value, float):
+        _finite(value)
+    elif isinstance(value, dict | list | tuple | set):
+        for item in value.values() if isinstance(value, dict) else value:
+            _refuse_nan(item)
+
+
+def _too_large() -> LimitExceeded:
+    return LimitExceeded("The payload is larger than 4 MiB. Store the data elsewhere and pass a reference.")

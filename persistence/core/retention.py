@@ -1,0 +1,80 @@
+"""The one retention engine, and the statements that rules and caps are made of."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+from sqlalchemy import ColumnElement, Delete, delete, select, tuple_
+
+from persistence.core.inputs import Record
+from persistence.core.transaction import Transaction
+
+# Rows in one transaction, so that no writer waits long.
+_BATCH = 250
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`sweep(tx, limit)` deals with at most `limit` rows that are due, and returns how many it found."""
+
+    name: str
+    sweep: Callable[[Transaction, int], int]
+
+
+class MaintenanceReport(Record):
+    """`done` counts rows by rule. `remaining` names the rules that may have more to do."""
+
+    done: dict[str, int]
+    remaining: list[str]
+
+    @property
+    def finished(self) -> bool:
+        return not self.remaining
+
+
+def run_rules(
+    rules: Sequence[Rule], run: Callable[[Callable[[Transaction], int]], int], rows: int, seconds: float
+) -> MaintenanceReport:
+    """Go round the rules, one batch each, so that a flood in one starves no other.
+
+    The first round is always completed, whatever the time.
+    """
+    deadline = monotonic() + seconds
+    done = dict.fromkeys((rule.name for rule in rules), 0)
+    busy, first = list(rules), True
+    while busy and (first or (rows > 0 and monotonic() < deadline)):
+        share = max(1, min(_BATCH, rows // len(busy)))
+        for rule in busy.copy():
+            if rows <= 0 or not (first or monotonic() < deadline):
+                break
+            count = run(lambda tx: rule.sweep(tx, share))  # noqa: B023
+            done[rule.name] += count
+            rows -= count
+            if count < share:
+                busy.remove(rule)
+        first = False
+    return MaintenanceReport(done=done, remaining=[rule.name for rule in busy])
+
+
+def some_rows(model: Any, limit: Any, *where: Any, order_by: Any) -> ColumnElement[bool]:
+    """Matches the first `limit` rows of a query that no other transaction has locked."""
+    key = model.__table__.primary_key.columns
+    chosen = select(*key).where(*where).order_by(order_by).limit(limit)
+    return tuple_(*key).in_(chosen.with_for_update(skip_locked=True, of=model).correlate(None))
+
+
+def deleting(model: Any, limit: Any, *where: Any, order_by: Any) -> Delete:
+    return delete(model).where(some_rows(model, limit, *where, order_by=order_by))
+
+
+def beyond_cap(position: Any, cap: Any, *where: Any) -> list[ColumnElement[bool]]:
+    """Matches the rows of a capped log that are older than its newest `cap`."""
+    edge = select(position).where(*where).order_by(position.desc()).limit(1).offset(cap).correlate(None)
+    return [*where, position <= edge.scalar_subquery()]
+
+
+def trim_is_due(cap: int, position: int, added: int = 1) -> bool:
+    """Finding a log's edge takes time in proportion to its cap, so appends look once in 1% of it."""
+    step = max(1, cap // 100)
+    return position > cap and position // step != (position - added) // step

@@ -1,0 +1,74 @@
+"""The place of a conversation, and the stored form of names that have several parts."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Literal, Self
+
+from pydantic import model_validator
+
+from persistence.core.inputs import Id, IdField, Value, identifier
+from persistence.errors import InvalidInput
+
+Kind = Literal["direct", "group", "topic"]
+_LONGEST_KEY = 2048
+
+
+class Scope(Value):
+    """One chat of one app, or one topic in it. Chat 42 of two bots is two scopes."""
+
+    app: IdField
+    chat: IdField
+    kind: Kind
+    topic: IdField | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(self, *, app: Id, chat: Id, kind: Kind, topic: Id | None = None) -> None: ...
+
+    @model_validator(mode="after")
+    def _topic_fits_kind(self) -> Self:
+        if (self.kind == "topic") != (self.topic is not None):
+            raise InvalidInput("A scope has a topic if its kind is 'topic', and only then.")
+        return self
+
+
+LaneName = Scope | Id
+KeyName = Scope | Id | tuple[Scope | Id, ...]
+
+
+def encode_lane(lane: LaneName, what: str = "lane") -> str:
+    """`=42` for a plain id and `@4:bot1 2:42 6:direct` for a scope: no two names look alike."""
+    if isinstance(lane, Scope):
+        return _encode_scope(lane.app, lane.chat, lane.kind, lane.topic)
+    return "=" + identifier(lane, what)
+
+
+def encode_key(key: KeyName, what: str = "key") -> str:
+    if not isinstance(key, tuple):
+        return encode_lane(key, what)
+    name = "+" + _join(encode_lane(part, what) for part in key[:_LONGEST_KEY])
+    if not key or len(name.encode()) > _LONGEST_KEY:
+        raise InvalidInput(f"{what} must have at least one part, and at most {_LONGEST_KEY} bytes in all.")
+    return name
+
+
+@lru_cache(maxsize=4096)
+def decode_lane(name: str) -> Scope | str:
+    if name[0] == "=":
+        return name[1:]
+    parts, rest = [], name[1:]
+    while rest:
+        length, _, rest = rest.partition(":")
+        parts.append(rest[: int(length)])
+        rest = rest[int(length) + 1 :]
+    return Scope.model_validate(dict(zip(("app", "chat", "kind", "topic"), parts, strict=False)))
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _encode_scope(*parts: str | None) -> str:
+    # Checked again, because `model_copy(update=...)` validates nothing.
+    return "@" + _join(identifier(part, "scope") for part in parts if part is not None)
+
+
+def _join(parts: Iterable[str]) -> str:
+    return " ".join(f"{len(part)}:{part}" for part in parts)

@@ -1,0 +1,241 @@
+"""What repositories work through: statements, sealing and the clock of one unit of work."""
+
+import logging
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, TypeVar
+
+from sqlalchemy import Executable, select
+from sqlalchemy.orm import Session
+
+from persistence.core import payloads
+from persistence.core.clock import instant
+from persistence.core.keys import Keys
+from persistence.core.session import UnitSession
+from persistence.core.signals import Signals
+from persistence.core.statements import Statement
+from persistence.dialects.base import Database
+from persistence.dialects.link import Calls, Link, Plan, Row
+from persistence.errors import InvalidInput, PersistenceError
+from persistence.sealing.cipher import Sealer
+
+T = TypeVar("T")
+log = logging.getLogger("persistence")
+
+# Rows in one array statement: few enough that the largest payloads stay below PostgreSQL's 1 GB.
+_CHUNK = 120
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What all transactions of a store share."""
+
+    database: Database
+    keys: Keys
+    signals: Signals
+    clock: Callable[[], datetime] | None
+    new_id: Callable[[], str]
+
+
+@dataclass(slots=True)
+class Commit:
+    """What the units that commit together share."""
+
+    sealer: Sealer | None = None
+    server_clock: int | None = None  # Minus the monotonic clock.
+    clock_known: bool = False
+    last_steps: dict[str, Callable[["Transaction"], None]] = field(default_factory=dict)
+    topics: set[str] = field(default_factory=set)
+    local_topics: set[str] = field(default_factory=set)
+
+
+class Transaction:
+    """One unit's view of a database transaction."""
+
+    def __init__(self, context: Context, link: Link, commit: Commit, readonly: bool = False) -> None:
+        self.context = context
+        self.link = link
+        self.commit = commit
+        self.readonly = readonly
+        self.finished = False
+        self.callbacks: list[Callable[[], object]] = []
+        self._session: Session | None = None
+        self._savepoints = 0
+
+    def rows(self, statement: Statement, *arguments: Any) -> list[Row]:
+        return self._run(self.link.fetch, statement, (arguments,))
+
+    def value(self, statement: Statement, *arguments: Any) -> Any:
+        """The first column of the first row, or None."""
+        rows = self._run(self.link.fetch, statement, (arguments,))
+        return rows[0][0] if rows else None
+
+    def change(self, statement: Statement, *arguments: Any) -> int:
+        return self._run(self.link.change, statement, (arguments,))
+
+    def rows_each(self, statement: Statement, batch: Sequence[Row], *shared: Any) -> list[Row]:
+        """Run a statement for each tuple of a batch, with `shared` as its remaining arguments."""
+        return self._run(self.link.fetch, statement, *self._spread(batch, shared)) if batch else []
+
+    def change_each(self, statement: Statement, batch: Sequence[Row], *shared: Any) -> int:
+        return self._run(self.link.change, statement, *self._spread(batch, shared)) if batch else 0
+
+    def send_each(self, statement: Statement, batch: Sequence[Row], *shared: Any) -> None:
+        """A change that may travel with the next statement.
+
+        Use it on rows that are locked already, or where the same call goes on to a statement that waits.
+        """
+        if batch:
+            action = self.link.send if self._session is None else self.link.change
+            self._run(action, statement, *self._spread(batch, shared))
+
+    def lock(self, name: str) -> None:
+        """Exclude others who lock this name, for a rule that has no row to lock."""
+        self.check(writing=True)
+        self.link.guard(self.context.database.lock, self.link, name)
+
+    def _spread(self, batch: Sequence[Row], shared: Row) -> tuple[Calls, int]:
+        if len(batch) == 1 or not self.context.database.has_arrays:
+            return [row + shared for row in batch] if shared else batch, 0
+        chunks = (batch[start : start + _CHUNK] for start in range(0, len(batch), _CHUNK))
+        return [(*map(list, zip(*chunk, strict=True)), *shared) for chunk in chunks], len(batch[0])
+
+    def _run(self, action: Callable[[Plan, Calls], T], statement: Statement, calls: Calls, arrays: int = 0) -> T:
+        link = self.link
+        plan = statement.plan(self.context.database, link, arrays)
+        if self.finished or self.readonly or link.failure:
+            self.check(statement.writes)
+        if self._session is not None:
+            self._session.flush()
+        return link.guard(action, plan, calls)
+
+    def check(self, writing: bool = False) -> None:
+        """Raise if the unit cannot be used."""
+        if self.finished:
+            raise InvalidInput("This unit of work has ended. Open a new one.")
+        if writing and self.readonly:
+            raise InvalidInput("A read unit cannot write. Use store.unit_of_work() or store.run().")
+        if failure := self.link.failure:
+            raise type(failure)(f"This unit of work failed earlier and cannot go on. {failure}")
+
+    def now(self) -> int:
+        """The injected clock, or else the database server's, or else this machine's."""
+        if clock := self.context.clock:
+            return instant(clock(), "The clock's result")
+        if not self.commit.clock_known:
+            self.set_clock(self.value(_server_time))
+        if self.commit.server_clock is None:
+            return time.time_ns() // 1000
+        return self.commit.server_clock + time.monotonic_ns() // 1000
+
+    def set_clock(self, server_time: int | None) -> None:
+        self.commit.clock_known = True
+        if server_time is not None:
+            self.commit.server_clock = server_time - time.monotonic_ns() // 1000
+
+    def prepare_to_write(self) -> None:
+        self.commit.sealer = self.context.keys.sealer_for(self)
+
+    def seal(self, plain: bytes, place: bytes) -> bytes:
+        if self.commit.sealer is None:
+            self.check(writing=True)
+            raise AssertionError("prepare_to_write was not called")
+        return self.commit.sealer.seal(plain, place)
+
+    def open(self, sealed: bytes, place: bytes) -> bytes:
+        return self.context.keys.open(self, sealed, place)
+
+    def seal_value(self, value: object, place: bytes) -> bytes:
+        return self.seal(payloads.encode(value), place)
+
+    def open_value(self, sealed: bytes | None, place: bytes) -> Any:
+        return None if sealed is None else payloads.decode(self.context.keys.open(self, sealed, place))
+
+    def after_commit(self, callback: Callable[[], object]) -> None:
+        self.check(writing=True)
+        self.callbacks.append(callback)
+
+    @property
+    def session(self) -> Session:
+        self.check()
+        if self._session is None:
+            self.link.guard(self.context.database.hand_to_orm, self.link)
+            self._session = UnitSession(self.link)
+        return self._session
+
+    @contextmanager
+    def savepoint(self) -> Iterator[None]:
+        self.check()
+        self.settle_session()
+        self._savepoints += 1
+        link, name, callbacks = self.link, f"gw_{self._savepoints}", len(self.callbacks)
+        link.guard(link.savepoint, name)
+        try:
+            yield
+            self.settle_session()
+            self.check()
+            link.guard(link.release, name)
+        except BaseException:
+            del self.callbacks[callbacks:]
+            self.undo(name)
+            raise
+
+    def undo(self, savepoint: str) -> bool:
+        """Roll back to a savepoint. Returns False if the whole transaction is lost."""
+        link, cause = self.link, self.link.failure
+        try:
+            if self._session is not None:
+                self._session.rollback()
+                self._session.expire_all()
+            link.guard(link.rollback_to, savepoint)
+        except PersistenceError as error:
+            link.failure = cause or error
+            return False
+        link.failure = None
+        return True
+
+    def settle_session(self) -> None:
+        """Write what the session holds, and release the savepoint in which it works."""
+        if self._session is not None and not self.link.failure:
+            self._session.commit()
+
+    def complete(self) -> None:
+        """The unit's code has returned. Raises if its writes must not commit."""
+        self.settle_session()
+        self.check()
+
+    def finish(self) -> None:
+        """Refuse all further use."""
+        self.finished = True
+        if isinstance(self._session, UnitSession):
+            self._session.end()
+        self._session = None
+
+    def take_last_steps(self) -> None:
+        for step in self.commit.last_steps.values():
+            step(self)
+
+
+def run_callbacks(callbacks: list[Callable[[], object]]) -> None:
+    """The commit stands whatever they do, so an error is logged rather than raised."""
+    for callback in callbacks:
+        try:
+            callback()
+        except Exception as error:
+            log.error("An after_commit callback raised %s", describe(error))
+
+
+def describe(error: BaseException) -> str:
+    """An error's type and stack, for the log. Its message is left out, since it may quote content."""
+    frames = traceback.extract_tb(error.__traceback__)
+    stack = "".join(f'\n  File "{frame.filename}", line {frame.lineno}, in {frame.name}' for frame in frames)
+    return type(error).__name__ + stack
+
+
+@Statement
+def _server_time(db: Database) -> Executable:
+    return select(db.clock())

@@ -1,0 +1,197 @@
+"""What the rest of the library may ask of a database, whichever it is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from threading import Event
+from time import monotonic
+from typing import Any, ClassVar, TypeVar
+
+from sqlalchemy import URL, ColumnElement, Connection, Engine, NullPool, create_engine, event, select, true
+from sqlalchemy.dialects.postgresql import Insert
+from sqlalchemy.engine import ExceptionContext
+from sqlalchemy.types import TypeEngine
+
+from persistence.dialects.link import Link
+from persistence.dialects.pool import Pool
+from persistence.errors import PersistenceError
+from persistence.forks import ForkAware
+
+T = TypeVar("T")
+
+READERS = 16
+UPGRADE_WAIT_SECONDS = 600
+
+
+class Database(ForkAware, ABC):
+    """An open database. The static methods are the ways in which its SQL differs."""
+
+    # Whether one writer holds the whole database, so that waiting writers do best to share a commit.
+    one_writer: ClassVar[bool]
+    # Whether a batch travels as arrays in one statement, rather than as one call a row.
+    has_arrays: ClassVar[bool]
+
+    writers: Pool
+    # For a worker's bookkeeping, which must not queue behind writers that wait for row locks.
+    urgent_writers: Pool
+
+    def __init__(self, url: URL, source: Engine | None, timeout: float, connect_args: dict[str, Any]) -> None:
+        self.url = url
+        self.timeout = timeout
+        self._pools: list[Pool] = []
+        self.readers = self._pool(READERS, readonly=True)
+        origin: dict[str, Any] = {"connect_args": connect_args}
+        if source is not None:
+            origin = {"creator": lambda: _detached(source)}
+        # Transactions are begun and ended by our own statements, so the driver must add none.
+        self._engine = create_engine(
+            url, poolclass=NullPool, isolation_level="AUTOCOMMIT", hide_parameters=True, **origin
+        )
+        event.listen(self._engine, "handle_error", _translate_orm_error)
+
+    @staticmethod
+    @abstractmethod
+    def insert(table: Any) -> Insert:
+        """An INSERT that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
+
+    def insert_each(self, table: Any, values: Mapping[str, Any], *where: Any, order_by: Any = None) -> Insert:
+        """An INSERT that also serves a batch, and whose values may come from other tables."""
+        # Without a WHERE, SQLite would read the ON of ON CONFLICT as the start of a join condition.
+        source = select(*values.values()).where(true(), *where)
+        return self.insert(table).from_select(list(values), source.order_by(order_by if self.has_arrays else None))
+
+    @staticmethod
+    @abstractmethod
+    def parameters(types: Mapping[str, TypeEngine[Any]], arrays: Collection[str]) -> dict[str, ColumnElement[Any]]:
+        """An expression for each parameter. Those named in `arrays` are the columns of one table."""
+
+    @staticmethod
+    @abstractmethod
+    def clock() -> ColumnElement[Any]:
+        """The server's time in microseconds, or NULL where there is no server."""
+
+    @staticmethod
+    @abstractmethod
+    def translate(error: Exception) -> PersistenceError:
+        """Our error for a driver's, with none of the values that the driver may quote."""
+
+    @staticmethod
+    @abstractmethod
+    def lock(link: Link, name: str) -> None:
+        """Exclude other transactions that lock this name, until this one ends."""
+
+    @staticmethod
+    @abstractmethod
+    def announce(link: Link, topics: Collection[str]) -> None:
+        """Have the commit of the open transaction wake other processes."""
+
+    @abstractmethod
+    def begin_write(self, link: Link, deadline: float) -> None: ...
+
+    @abstractmethod
+    def begin_read(self, link: Link) -> None: ...
+
+    @abstractmethod
+    def adopt(self, link: Link) -> Callable[[], object]:
+        """Make the application's transaction fit to write in. Returns what hands it back."""
+
+    @abstractmethod
+    def watch(self, heard: Callable[[str | None], None], stop: Event) -> None:
+        """Until stopped, report the commits of other processes: a topic, or None for any."""
+
+    @abstractmethod
+    def _link(self, connection: Connection, readonly: bool) -> Link: ...
+
+    @abstractmethod
+    def _begin_upgrade(self, link: Link, deadline: float) -> None: ...
+
+    def commit(self, link: Link, topics: Collection[str]) -> None:
+        link.commit()
+
+    def hand_to_orm(self, link: Link) -> None:
+        """Ready the open transaction for the application's own statements."""
+
+    def activate(self) -> None:
+        """Make the lasting settings. Called once the database is known to be ours."""
+
+    def checkpoint(self) -> None:
+        """Keep the write-ahead log short, where that is our job."""
+
+    def _check_upgrade(self, link: Link) -> None:
+        """Raise if the upgrade must not commit."""
+
+    def inspect(self, look: Callable[[Connection], T]) -> T:
+        """Look at one snapshot through SQLAlchemy, whatever schema the database has."""
+        deadline = monotonic() + self.timeout
+        with self._borrow(self.readers, deadline) as link:
+            link.guard(self.begin_read, link)
+            link.guard(self.hand_to_orm, link)
+            return link.guard(look, link.connection)
+
+    @contextmanager
+    def _borrow(self, pool: Pool, deadline: float) -> Iterator[Link]:
+        link = pool.take(deadline)
+        try:
+            yield link
+        finally:
+            link.rollback()
+            pool.give(link)
+
+    @contextmanager
+    def upgrading(self) -> Iterator[Connection]:
+        """One transaction that excludes other upgraders, on a connection of its own."""
+        link = self._connect(readonly=False)
+        try:
+            link.guard(self._begin_upgrade, link, monotonic() + UPGRADE_WAIT_SECONDS)
+            if not link.connection.in_transaction():
+                link.connection.begin()  # Tells Alembic that the transaction is not its to commit.
+            yield link.connection
+            link.guard(self._check_upgrade, link)
+            link.guard(link.commit)
+        finally:
+            link.close()
+
+    def _pool(self, size: int, readonly: bool = False) -> Pool:
+        self._pools.append(Pool(lambda: self._connect(readonly), size))
+        return self._pools[-1]
+
+    def _connect(self, readonly: bool) -> Link:
+        connection = None
+        try:
+            connection = self._engine.connect()
+            link = connection.info[Link] = self._link(connection, readonly)
+            return link
+        except Exception as error:
+            failure = error if isinstance(error, PersistenceError) else self.translate(error)
+        if connection is not None:
+            connection.invalidate()
+        raise failure
+
+    def after_fork_in_child(self) -> None:
+        for pool in self._pools:
+            pool.abandon()
+
+    def close(self) -> None:
+        for pool in self._pools:
+            pool.close()
+
+
+def _detached(source: Engine) -> Any:
+    """A connection made as the application's engine makes them, which never returns to its pool."""
+    pooled = source.raw_connection()
+    connection = pooled.dbapi_connection
+    pooled.detach()
+    return connection
+
+
+def _translate_orm_error(context: ExceptionContext) -> PersistenceError | None:
+    connection, error = context.connection, context.original_exception
+    if connection is None or connection.invalidated or not isinstance(error, Exception):
+        return None
+    link: Link | None = connection.info.get(Link)
+    if link is None or isinstance(error, PersistenceError):
+        return None
+    failure = link.fail(error)
+    # SQLAlchemy chains the driver's error to ours, and PostgreSQL quotes the failing row in it.
+    error.args = (type(error).__name__,)
+    return failure

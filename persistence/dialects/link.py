@@ -1,0 +1,125 @@
+"""One connection, and the compiled statements that run on it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection
+from sqlalchemy.types import TypeEngine
+
+from persistence.errors import PersistenceError
+
+T = TypeVar("T")
+Row = tuple[Any, ...]
+Calls = Sequence[Row]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Plan:
+    """A statement compiled for one driver. `pick` arranges a call's arguments as the SQL wants them."""
+
+    sql: str
+    pick: Callable[[Row], Any]
+    types: Sequence[TypeEngine[Any]] = ()
+
+
+class Link:
+    """Runs plans through SQLAlchemy, which suits any driver. Subclasses go to their driver directly."""
+
+    def __init__(self, connection: Connection, translate: Callable[[Exception], PersistenceError]) -> None:
+        self.connection = connection
+        self.translate = translate
+        # The SQLAlchemy dialect that plans are compiled for, and the name they are cached under.
+        self.style = connection.dialect
+        self.style_name = f"{self.style.name}+{self.style.driver} {self.style.paramstyle}"
+        # Why the open transaction may no longer commit.
+        self.failure: PersistenceError | None = None
+        self.closed = False
+        self.reused = False
+
+    def fetch(self, plan: Plan, calls: Calls) -> list[Row]:
+        """Run the plan once for each call, and return all rows."""
+        run = self.connection.exec_driver_sql
+        return [tuple(row) for call in calls for row in run(plan.sql, plan.pick(call))]
+
+    def change(self, plan: Plan, calls: Calls) -> int:
+        """Run the plan once for each call, and return the number of rows changed."""
+        return sum(self.connection.exec_driver_sql(plan.sql, plan.pick(call)).rowcount for call in calls)
+
+    def send(self, plan: Plan, calls: Calls) -> object:
+        """Like `change`, but the work may travel with the next statement."""
+        return self.change(plan, calls)
+
+    def command(self, sql: str) -> list[Row]:
+        """Run a statement that has no parameters."""
+        result = self.connection.exec_driver_sql(sql)
+        return [tuple(row) for row in result] if result.returns_rows else []
+
+    def send_command(self, sql: str) -> object:
+        """Like `command`, but it may travel with the next statement."""
+        return self.command(sql)
+
+    def flush(self) -> None:
+        """Wait for everything that was sent."""
+
+    def guard(self, action: Callable[..., T], *args: Any) -> T:
+        """Call the driver. If that fails, doom the transaction and raise one of our errors."""
+        try:
+            return action(*args)
+        except Exception as error:
+            failure = self.fail(error)
+        except BaseException:
+            self.failure = PersistenceError("A statement was interrupted. Start a new unit of work.")
+            raise
+        # Raised out here, so that the driver's error, which may quote values, is not chained to it.
+        raise failure
+
+    def fail(self, error: Exception) -> PersistenceError:
+        self.failure = error if isinstance(error, PersistenceError) else self.translate(error)
+        return self.failure
+
+    def commit(self, *afterwards: str) -> None:
+        """Commit, then run statements whose failure does not matter."""
+        self.command("COMMIT")
+        with suppress(Exception):
+            for sql in afterwards:
+                self.command(sql)
+        self.failure = None
+
+    def rollback(self) -> None:
+        """End any open transaction. Never raises: a link that cannot roll back closes."""
+        self.failure = None
+        try:
+            self._rollback()
+        except Exception:
+            self.close()
+
+    def _rollback(self) -> None:
+        self.command("ROLLBACK")
+
+    def savepoint(self, name: str) -> None:
+        self.command(f"SAVEPOINT {name}")
+
+    def release(self, name: str) -> None:
+        self.command(f"RELEASE {name}")
+
+    def rollback_to(self, name: str) -> None:
+        self.command(f"ROLLBACK TO {name}")
+        self.release(name)
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            with suppress(Exception):  # It may be broken already.
+                self.connection.invalidate()
+                self.connection.close()
+
+    def abandon(self) -> None:
+        """In a forked child: never speak on the parent's connection, not even to close it."""
+        self.closed = True
+        self.failure = PersistenceError("This unit of work belongs to the parent process. Open a new one.")
+        _abandoned.append(self)
+
+
+_abandoned: list[Link] = []

@@ -1,0 +1,183 @@
+"""A psycopg connection driven through libpq's pipeline, so that several statements share a round trip."""
+
+import os
+from selectors import EVENT_READ, EVENT_WRITE, DefaultSelector
+from typing import Any, NamedTuple, cast
+
+import psycopg
+from psycopg import pq
+from psycopg.adapt import PyFormat, Transformer
+from psycopg.errors import error_from_result
+from psycopg.pq.abc import PGresult
+from sqlalchemy import ARRAY, Connection
+from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
+from sqlalchemy.types import TypeEngine
+
+from persistence.dialects.link import Calls, Link, Plan, Row
+from persistence.errors import PersistenceError
+
+_STYLE = PGDialect_psycopg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
+_TYPE_NAMES = {str: "text", int: "int8", bool: "bool", bytes: "bytea"}
+_BINARY = pq.Format.BINARY
+_SYNC, _ERROR = pq.ExecStatus.PIPELINE_SYNC, pq.ExecStatus.FATAL_ERROR
+
+
+class _Prepared(NamedTuple):
+    name: bytes | None
+    sql: bytes
+    oids: list[int]
+    formats: list[int]
+    dump_formats: list[PyFormat]
+    adapter: Any
+
+
+class PipelineLink(Link):
+    """psycopg's own pipeline costs more in Python than the round trips that it saves."""
+
+    def __init__(self, connection: Connection, translate: Any) -> None:
+        super().__init__(connection, translate)
+        self.style, self.style_name = _STYLE, "libpq"
+        self.driver = cast("psycopg.Connection[Any]", connection.connection.dbapi_connection)
+        # psycopg would deallocate our prepared statements along with its own.
+        self.driver.prepare_threshold = None
+        self._pq = self.driver.pgconn
+        self._socket = self._pq.socket
+        self._selector = DefaultSelector()
+        self._selector.register(self._socket, EVENT_READ)
+        self._adapter = Transformer(self.driver)
+        self._prepared: dict[Plan, _Prepared] = {}
+        self._queued: list[tuple[_Prepared, Any]] = []
+        # A pooler invents the process id, and may run each transaction on another server connection.
+        self.direct = False
+        self.direct = self.command("SELECT pg_backend_pid()") == [(self._pq.backend_pid,)]
+
+    def send(self, plan: Plan, calls: Calls) -> _Prepared:
+        prepared = self._prepared.get(plan) or self._prepare(plan)
+        dump, formats = prepared.adapter.dump_sequence, prepared.dump_formats
+        for call in calls:
+            self._queued.append((prepared, dump(plan.pick(call), formats)))
+        return prepared
+
+    def fetch(self, plan: Plan, calls: Calls) -> list[Row]:
+        first = len(self._queued)
+        adapter = self.send(plan, calls).adapter
+        return [row for result in self._exchange()[first:] for row in _rows(adapter, result)]
+
+    def change(self, plan: Plan, calls: Calls) -> int:
+        first = len(self._queued)
+        self.send(plan, calls)
+        return sum(result.command_tuples or 0 for result in self._exchange()[first:])
+
+    def send_command(self, sql: str) -> None:
+        self._queued.append((_Prepared(None, sql.encode(), [], [], [], None), None))
+
+    def command(self, sql: str) -> list[Row]:
+        self.send_command(sql)
+        return _rows(self._adapter, self._exchange()[-1])
+
+    def flush(self) -> None:
+        if self._queued:
+            self._exchange()
+
+    def commit(self, *afterwards: str) -> None:
+        self.send_command("COMMIT")
+        commit = len(self._queued)
+        for sql in afterwards:
+            self.send_command(sql)
+        if self._exchange(checked=commit)[commit - 1].command_status != b"COMMIT":
+            raise PersistenceError("A statement had failed, so nothing was written. Start a new unit of work.")
+
+    def _rollback(self) -> None:
+        self._queued.clear()
+        if self.closed or self._pq.transaction_status != pq.TransactionStatus.IDLE:
+            self.command("ROLLBACK")
+
+    def rollback_to(self, name: str) -> None:
+        self._queued.clear()
+        super().rollback_to(name)
+
+    def _prepare(self, plan: Plan) -> _Prepared:
+        oids = [self._oid(type_) for type_ in plan.types]
+        adapter = Transformer(self.driver)
+        adapter.set_dumper_types(oids, _BINARY)
+        name, sql = None, plan.sql.encode()
+        if self.direct:
+            name = b"gw%d" % len(self._prepared)
+            result = self._pq.prepare(name, sql, oids)
+            if result.status == _ERROR:
+                raise error_from_result(result)
+        count = len(oids)
+        self._prepared[plan] = _Prepared(name, sql, oids, [_BINARY] * count, [PyFormat.BINARY] * count, adapter)
+        return self._prepared[plan]
+
+    def _oid(self, type_: TypeEngine[Any]) -> int:
+        types = self.driver.adapters.types
+        if isinstance(type_, ARRAY):
+            return types[_TYPE_NAMES[type_.item_type.python_type]].array_oid
+        return types[_TYPE_NAMES[type_.python_type]].oid
+
+    def _exchange(self, checked: int | None = None) -> list[PGresult]:
+        """Send what is queued and return one result for each. Raises the first error."""
+        if self.closed:
+            raise psycopg.OperationalError("the connection is closed")
+        queued, self._queued = self._queued, []
+        try:
+            self._pq.enter_pipeline_mode()
+            for (name, sql, oids, formats, _, _), values in queued:
+                if name:
+                    self._pq.send_query_prepared(name, values, formats, _BINARY)
+                else:
+                    self._pq.send_query_params(sql, values, oids, formats, _BINARY)
+            self._pq.pipeline_sync()
+            results = self._results()
+            self._pq.exit_pipeline_mode()
+        except BaseException:
+            self.close()  # The protocol stands at an unknown place.
+            raise
+        for result in results[:checked]:
+            if result.status == _ERROR:
+                raise error_from_result(result)
+        return results
+
+    def _results(self) -> list[PGresult]:
+        libpq, selector = self._pq, self._selector
+        if libpq.flush():
+            selector.modify(self._socket, EVENT_READ | EVENT_WRITE)
+            while libpq.flush():
+                selector.select()
+                libpq.consume_input()
+            selector.modify(self._socket, EVENT_READ)
+        results = []
+        while True:
+            while libpq.is_busy():
+                selector.select()
+                libpq.consume_input()
+            result = libpq.get_result()
+            if result is None:
+                if libpq.status == pq.ConnStatus.BAD:
+                    raise psycopg.OperationalError("the connection was lost")
+            elif result.status == _SYNC:
+                return results
+            else:
+                results.append(result)
+
+    def close(self) -> None:
+        self._selector.close()
+        super().close()
+
+    def abandon(self) -> None:
+        # Whatever the child's exit still sends must not reach the parent's session.
+        if not self.closed:
+            nowhere = os.open(os.devnull, os.O_RDWR)
+            os.dup2(nowhere, self._socket)
+            os.close(nowhere)
+        super().abandon()
+
+
+def _rows(adapter: Any, result: PGresult) -> list[Row]:
+    if not result.ntuples:
+        return []
+    adapter.set_pgresult(result)
+    rows: list[Row] = adapter.load_rows(0, result.ntuples, tuple)
+    adapter.set_pgresult(None, set_loaders=False)
+    return rows

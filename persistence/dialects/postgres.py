@@ -1,0 +1,196 @@
+"""PostgreSQL: many writers, row locks, and LISTEN/NOTIFY."""
+
+import zlib
+from collections.abc import Callable, Collection, Mapping
+from importlib.util import find_spec
+from threading import Event
+from typing import Any
+
+from sqlalchemy import ARRAY, URL, BigInteger, ColumnElement, Connection, Engine, bindparam, cast, func
+from sqlalchemy.dialects.postgresql import Insert, insert
+from sqlalchemy.types import TypeEngine
+
+from persistence import errors
+from persistence.dialects.base import Database
+from persistence.dialects.link import Link, Plan
+from persistence.dialects.pool import busy
+
+_WRITERS = 10
+_URGENT_WRITERS = 4
+_CHANNEL = "gw_commits"
+_LOCK_SPACE = zlib.crc32(b"persistence") >> 1
+_CONNECT_DEFAULTS = {
+    "client_encoding": "utf8",
+    "connect_timeout": 5,
+    # A server that vanishes without a word is noticed within half a minute.
+    "keepalives_idle": 15,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 30_000,
+}
+# Queue tables swing between empty and huge, and a plan kept from an empty table would scan a huge one.
+_PLANNER = {
+    "plan_cache_mode": "force_generic_plan",
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "enable_hashjoin": "off",
+    "enable_mergejoin": "off",
+    "jit": "off",
+}
+_DURABLE = "CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"
+
+
+class Postgres(Database):
+    one_writer = False
+    has_arrays = True
+
+    def __init__(self, url: URL, source: Engine | None, timeout: float) -> None:
+        if source is None:
+            if find_spec("psycopg") is None:
+                raise errors.StoreUnavailable("PostgreSQL needs its driver. Install the 'postgres' extra.")
+            url = url.set(drivername="postgresql+psycopg")
+        defaults = {name: value for name, value in _CONNECT_DEFAULTS.items() if name not in url.query}
+        super().__init__(url, source, timeout, defaults)
+        self.writers = self._pool(_WRITERS)
+        self.urgent_writers = self._pool(_URGENT_WRITERS)
+        self._lock_timeout = str(max(1, int(timeout * 1000)))
+        # Set for each transaction, not for the session, which a pooler would lend to others.
+        settings = {"lock_timeout": self._lock_timeout, **_PLANNER}
+        calls = ", ".join(f"set_config('{name}', '{value}', true)" for name, value in settings.items())
+        self._settings = Plan(f"SELECT {calls}, {_DURABLE}", tuple)
+        self.watch_forks()
+
+    @staticmethod
+    def insert(table: Any) -> Insert:
+        return insert(table)
+
+    @staticmethod
+    def parameters(types: Mapping[str, TypeEngine[Any]], arrays: Collection[str]) -> dict[str, ColumnElement[Any]]:
+        types = {name: ARRAY(type_) if name in arrays else type_ for name, type_ in types.items()}
+        bound: dict[str, ColumnElement[Any]] = {
+            name: cast(bindparam(name, type_=type_), type_) for name, type_ in types.items()
+        }
+        if arrays:
+            batch = func.unnest(*(bound[name] for name in arrays)).table_valued(*arrays).render_derived("batch")
+            bound |= {name: batch.c[name] for name in arrays}
+        return bound
+
+    @staticmethod
+    def clock() -> ColumnElement[Any]:
+        return cast(func.date_part("epoch", func.clock_timestamp()) * 1_000_000, BigInteger)
+
+    @staticmethod
+    def translate(error: Exception) -> errors.PersistenceError:
+        error = getattr(error, "orig", None) or error
+        code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or ""
+        if not code and error.args and isinstance(error.args[0], dict):  # pg8000
+            code = error.args[0].get("C", "")
+        # Only where the text is about the server or the schema. Elsewhere it may quote a row.
+        text = str(error).partition("\n")[0]
+        match code:
+            case "40P01" | "40001":
+                return errors.Deadlock("The transaction collided with another and was undone. Try again.")
+            case "55P03":
+                return busy()
+            case "53100":
+                return errors.StorageFull("The server's disk is full. Make room, then retry.")
+            case "57014":
+                return errors.QueryTimeout("The statement was cancelled. Ask for less, or allow more time.")
+            case "25006":
+                return errors.InvalidInput("Cannot write here. Use store.unit_of_work(), on the primary server.")
+            case "42P01" | "42703":
+                return errors.SchemaMismatch(f"The database lacks something ({text}). Run its migrations.")
+            case "42501":
+                return errors.StoreUnavailable(f"The database user lacks a right ({text}). Grant it.")
+            case _ if code.startswith("23"):
+                kind = errors.InvalidInput if code in ("23502", "23514") else errors.Conflict
+                return kind(f"The database refused a row ({text}). Correct it and start a new unit of work.")
+        lost = isinstance(error, OSError) or type(error).__name__ in ("OperationalError", "InterfaceError")
+        if code.startswith(("08", "28", "3D", "53", "57", "58", "25P03")) or (lost and not code):
+            return errors.StoreUnavailable(f"Cannot reach PostgreSQL ({text}). Check the server and the URL.")
+        return errors.PersistenceError(
+            f"The database refused a statement ({type(error).__name__} {code}). Check its SQL and values."
+        )
+
+    @staticmethod
+    def lock(link: Link, name: str) -> None:
+        link.command(f"SELECT pg_advisory_xact_lock({_LOCK_SPACE}, {zlib.crc32(name.encode()) >> 1})")
+
+    @staticmethod
+    def announce(link: Link, topics: Collection[str]) -> None:
+        for topic in topics:
+            link.send_command(_notify(topic))
+
+    def _link(self, connection: Connection, readonly: bool) -> Link:
+        if connection.dialect.driver == "psycopg":
+            from persistence.dialects.pipeline import PipelineLink
+
+            link: Link = PipelineLink(connection, self.translate)
+        else:
+            link = Link(connection, self.translate)
+        [(encoding,)] = link.command("SHOW server_encoding")
+        if encoding not in ("UTF8", "SQL_ASCII"):
+            link.close()
+            raise errors.StoreUnavailable(f"The database's encoding is {encoding}. Create it with UTF8.")
+        return link
+
+    def begin_write(self, link: Link, deadline: float) -> None:
+        link.send_command("BEGIN ISOLATION LEVEL READ COMMITTED")
+        link.send(self._settings, [()])
+
+    def begin_read(self, link: Link) -> None:
+        link.send_command("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY")
+        link.change(self._settings, [()])
+
+    def hand_to_orm(self, link: Link) -> None:
+        for name in _PLANNER:
+            link.send_command(f"SET LOCAL {name} TO DEFAULT")
+        link.flush()
+
+    def commit(self, link: Link, topics: Collection[str]) -> None:
+        try:
+            # After the commit, because NOTIFY holds a server-wide lock until its transaction is on disk.
+            link.commit(*map(_notify, topics))
+            return
+        except Exception as error:
+            failure = link.fail(error)
+        if isinstance(failure, errors.StoreUnavailable):
+            raise errors.OutcomeUnknown(
+                "The connection was lost during the commit, so its outcome is unknown. "
+                "Look before you repeat the work, or repeat it with the same keys."
+            )
+        raise failure
+
+    def _begin_upgrade(self, link: Link, deadline: float) -> None:
+        link.command("BEGIN ISOLATION LEVEL READ COMMITTED")
+        link.command(f"SELECT set_config('lock_timeout', '10min', true), {_DURABLE}")
+        self.lock(link, "upgrade")
+
+    def adopt(self, link: Link) -> Callable[[], object]:
+        [(before, _)] = link.command(f"SELECT current_setting('lock_timeout'), {_DURABLE}")
+        if before != "0":
+            return lambda: None
+        link.command(f"SET LOCAL lock_timeout = {self._lock_timeout}")
+        return lambda: link.command("SET LOCAL lock_timeout = 0")
+
+    def watch(self, heard: Callable[[str | None], None], stop: Event) -> None:
+        link: Any = self._connect(readonly=True)
+        try:
+            if getattr(link, "direct", False):
+                link.guard(_listen, link.driver, heard, stop)
+        finally:
+            link.close()
+        stop.wait()
+
+
+def _notify(topic: str) -> str:
+    # Topics are the library's own words and hexadecimal digests, never a caller's text.
+    return f"NOTIFY {_CHANNEL}, '{topic}'"
+
+
+def _listen(driver: Any, heard: Callable[[str | None], None], stop: Event) -> None:
+    driver.execute(f"LISTEN {_CHANNEL}")
+    heard(None)  # For whatever was committed while nobody listened.
+    while not stop.is_set():
+        for notice in driver.notifies(timeout=0.25, stop_after=1):
+            heard(notice.payload)

@@ -1,0 +1,312 @@
+"""SQLite: one writer that takes the lock up front, and any number of readers."""
+
+import os
+import random
+import shutil
+import sqlite3
+import tempfile
+import time
+import weakref
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from threading import Event, Lock
+from typing import Any, cast
+
+from sqlalchemy import URL, ColumnElement, Connection, Engine, bindparam, event, null
+from sqlalchemy.dialects.sqlite import insert
+from sqlalchemy.types import TypeEngine
+
+from persistence import errors
+from persistence.dialects.base import Database
+from persistence.dialects.link import Calls, Link, Plan, Row
+from persistence.dialects.pool import Pool, busy
+from persistence.files import make_folder, write_new
+
+MEMORY = ":memory:"
+_OLDEST_VERSION = (3, 35)  # The first with RETURNING.
+_SMALLEST_DATABASE = 512
+_WATCH_SECONDS = 0.025
+_PRAGMAS = (
+    "synchronous=FULL",
+    "fullfsync=ON",  # Without it, macOS does not flush the drive.
+    "foreign_keys=ON",
+    "secure_delete=ON",
+    f"journal_size_limit={16 << 20}",
+)
+
+# Held while a new file is open outside SQLite: closing it would drop another thread's locks.
+_creating = Lock()
+# Files on which this process inherited a connection. SQLite believes that it holds their locks.
+_inherited: set[Path] = set()
+
+
+class SqliteLink(Link):
+    """Runs plans on one kept driver cursor."""
+
+    def __init__(self, connection: Connection) -> None:
+        super().__init__(connection, Sqlite.translate)
+        self._driver = cast(sqlite3.Connection, connection.connection.dbapi_connection)
+        self._cursor = self._driver.cursor()
+        self._cursor.row_factory = None
+
+    def fetch(self, plan: Plan, calls: Calls) -> list[Row]:
+        execute, sql, pick = self._cursor.execute, plan.sql, plan.pick
+        rows: list[Row] = []
+        for call in calls:
+            rows += execute(sql, pick(call))
+        return rows
+
+    def change(self, plan: Plan, calls: Calls) -> int:
+        return self._cursor.executemany(plan.sql, map(plan.pick, calls)).rowcount
+
+    send = change
+
+    def command(self, sql: str) -> list[Row]:
+        return self._cursor.execute(sql).fetchall()
+
+    def fail(self, error: Exception) -> errors.PersistenceError:
+        # On a full disk SQLite may roll back by itself, and later statements would each commit.
+        with suppress(sqlite3.Error):
+            if not self._driver.in_transaction:
+                self.command("BEGIN")
+        return super().fail(error)
+
+    def _rollback(self) -> None:
+        if self._driver.in_transaction:
+            self.command("ROLLBACK")
+
+
+class Sqlite(Database):
+    one_writer = True
+    has_arrays = False
+
+    def __init__(self, location: str, source: Engine | None, timeout: float) -> None:
+        if sqlite3.sqlite_version_info < _OLDEST_VERSION:
+            raise errors.StoreUnavailable(f"SQLite {sqlite3.sqlite_version} is too old. Use 3.35 or later.")
+        self._discard: Callable[[], object] | None = None
+        if location == MEMORY:
+            # SQLite's own memory databases have no WAL, so readers and the writer would block each other.
+            folder = tempfile.mkdtemp(prefix="persistence-")
+            self._discard = weakref.finalize(self, _remove, folder, os.getpid())
+            location = f"{folder}/store.db"
+        self._path = Path(location).expanduser().resolve()
+        _create(self._path)
+        url = URL.create("sqlite", database=str(self._path))
+        super().__init__(url, source, timeout, {"check_same_thread": False, "timeout": timeout})
+        self.writers = self.urgent_writers = self._pool(1)
+        self._watcher = self._pool(1, readonly=True)
+        self._emptied: list[Pool] = []
+        self.watch_forks()
+
+    @staticmethod
+    def insert(table: Any) -> Any:
+        return insert(table)
+
+    @staticmethod
+    def parameters(types: Mapping[str, TypeEngine[Any]], arrays: Collection[str]) -> dict[str, ColumnElement[Any]]:
+        return {name: bindparam(name, type_=type_) for name, type_ in types.items()}
+
+    @staticmethod
+    def clock() -> ColumnElement[Any]:
+        return null()
+
+    @staticmethod
+    def translate(error: Exception) -> errors.PersistenceError:
+        error = getattr(error, "orig", None) or error
+        name = getattr(error, "sqlite_errorname", type(error).__name__)
+        match getattr(error, "sqlite_errorcode", 0) & 0xFF:
+            case sqlite3.SQLITE_BUSY | sqlite3.SQLITE_LOCKED:
+                return busy()
+            case sqlite3.SQLITE_FULL:
+                return errors.StorageFull("The disk is full, and nothing was written. Make room, then retry.")
+            case sqlite3.SQLITE_NOTADB:
+                return _no_database()
+            case sqlite3.SQLITE_CONSTRAINT:
+                kind = errors.InvalidInput if name.endswith(("CHECK", "NOTNULL")) else errors.Conflict
+                return kind(f"The database refused a row ({error}). Correct it and start a new unit of work.")
+            case sqlite3.SQLITE_INTERRUPT:
+                return errors.QueryTimeout("The statement was interrupted. Ask for less, or allow more time.")
+            case sqlite3.SQLITE_CORRUPT:
+                return errors.StoreUnavailable("The database file is damaged. Restore it from a backup.")
+            case sqlite3.SQLITE_READONLY:
+                return errors.InvalidInput(
+                    "Cannot write here. Use store.unit_of_work(), on a file that this user may write."
+                )
+            case sqlite3.SQLITE_CANTOPEN | sqlite3.SQLITE_IOERR | sqlite3.SQLITE_PERM:
+                return errors.StoreUnavailable(
+                    f"Cannot use the database file ({name}). Check its disk, folder and permissions."
+                )
+        if str(error).startswith("no such"):
+            return errors.SchemaMismatch(f"The database lacks something ({error}). Run its migrations.")
+        return errors.PersistenceError(f"The database refused a statement ({name}). Check its SQL and values.")
+
+    @staticmethod
+    def lock(link: Link, name: str) -> None:
+        """The one writer excludes all others already."""
+
+    @staticmethod
+    def announce(link: Link, topics: Collection[str]) -> None:
+        """Other processes notice any commit."""
+
+    def _connect(self, readonly: bool) -> Link:
+        if self._path in _inherited:
+            raise errors.StoreUnavailable(
+                "This process was forked while a unit of work was open, so SQLite cannot lock the file. "
+                "Fork between units, or start the process with 'spawn'."
+            )
+        with _creating:
+            pass
+        return super()._connect(readonly)
+
+    def _link(self, connection: Connection, readonly: bool) -> Link:
+        link = SqliteLink(connection)
+        link.command(f"PRAGMA busy_timeout={int(self.timeout * 1000)}")
+        for pragma in _PRAGMAS:
+            link.command(f"PRAGMA {pragma}")
+        # The writer waits in `_insist` instead.
+        link.command("PRAGMA query_only=ON" if readonly else "PRAGMA busy_timeout=0")
+        if self._discard:
+            link.command("PRAGMA synchronous=OFF")
+        return link
+
+    def begin_write(self, link: Link, deadline: float) -> None:
+        _insist(link, "BEGIN IMMEDIATE", deadline)
+
+    def begin_read(self, link: Link) -> None:
+        link.command("BEGIN")
+
+    def _begin_upgrade(self, link: Link, deadline: float) -> None:
+        _use_wal(link, deadline)
+        # Rebuilding a table drops the old one, which would take its child rows along.
+        link.command("PRAGMA foreign_keys=OFF")
+        self.begin_write(link, deadline)
+
+    def _check_upgrade(self, link: Link) -> None:
+        ours = "SELECT name FROM sqlite_master WHERE type = 'table' AND name GLOB 'gw_*'"
+        for (table,) in link.command(ours):
+            if link.command(f"PRAGMA foreign_key_check({table})"):
+                raise errors.SchemaMismatch(
+                    f"Rows of {table} refer to missing rows, so the upgrade was undone. Repair them first."
+                )
+
+    def activate(self) -> None:
+        self._on_writer(_use_wal)
+
+    def checkpoint(self) -> None:
+        self._on_writer(_truncate_wal)
+
+    def _on_writer(self, action: Callable[[Link, float], None]) -> None:
+        deadline = time.monotonic() + self.timeout
+        with self._borrow(self.writers, deadline) as link:
+            link.guard(action, link, deadline)
+
+    def adopt(self, link: Link) -> Callable[[], object]:
+        [(foreign_keys,)] = link.command("PRAGMA foreign_keys")
+        [(synchronous,)] = link.command("PRAGMA synchronous")
+        if not foreign_keys or synchronous < 2:
+            raise errors.InvalidInput(
+                "This SQLite connection lacks foreign keys or synchronous=FULL. "
+                "Call persistence.prepare_engine(engine) before you connect."
+            )
+        # The driver begins only before a write, so a savepoint would be outermost and commit on release.
+        if not cast(Any, link.connection.connection.driver_connection).in_transaction:
+            link.command("BEGIN IMMEDIATE")
+        return lambda: None
+
+    def watch(self, heard: Callable[[str | None], None], stop: Event) -> None:
+        last = None
+        while not stop.wait(_WATCH_SECONDS):
+            with self._borrow(self._watcher, time.monotonic() + self.timeout) as link:
+                current = link, link.guard(link.command, "PRAGMA data_version")
+            if current != last:
+                heard(None)
+            last = current
+
+    def before_fork(self) -> None:
+        # A child inherits SQLite's record of the file's locks but not the locks, unless all is closed.
+        deadline = time.monotonic() + self.timeout
+        self._emptied += [pool for pool in self._pools for _ in range(pool.empty(deadline))]
+
+    def after_fork_in_parent(self) -> None:
+        while self._emptied:
+            self._emptied.pop().vacate()
+
+    def after_fork_in_child(self) -> None:
+        self._emptied.clear()
+        for pool in self._pools:
+            if pool.abandon():
+                _inherited.add(self._path)
+
+    def close(self) -> None:
+        super().close()
+        if self._discard:
+            self._discard()
+
+
+def prepare(engine: Engine) -> None:
+    """Give each connection of the application's engine the settings that ours have."""
+    if not event.contains(engine, "checkout", _prepare_connection):
+        event.listen(engine, "checkout", _prepare_connection)
+
+
+def _prepare_connection(connection: Any, record: Any, proxy: Any) -> None:
+    if _PRAGMAS not in record.info:
+        cursor = connection.cursor()
+        for pragma in _PRAGMAS:
+            cursor.execute(f"PRAGMA {pragma}")
+        cursor.close()
+        record.info[_PRAGMAS] = True
+
+
+def triggers_of(connection: Connection, table: str) -> dict[str, str]:
+    """The SQL of a table's triggers, by name."""
+    query = "SELECT name, sql FROM sqlite_master WHERE type = 'trigger' AND tbl_name = ?"
+    return {name: sql for name, sql in connection.exec_driver_sql(query, (table,))}  # noqa: C416
+
+
+def _create(path: Path) -> None:
+    """Make the file ourselves, since SQLite would let everyone read it. The WAL copies its mode."""
+    try:
+        make_folder(path.parent)
+        with _creating, suppress(FileExistsError):
+            write_new(path, b"")
+        size = path.stat().st_size
+    except OSError as error:
+        raise errors.StoreUnavailable(f"Cannot create {path}: {error.strerror}. Check the path.") from None
+    if 0 < size < _SMALLEST_DATABASE:  # SQLite would take a file of one byte for empty, and overwrite it.
+        raise _no_database()
+
+
+def _no_database() -> errors.SchemaMismatch:
+    return errors.SchemaMismatch("The file is not a SQLite database, and was left as it is. Check the path.")
+
+
+def _insist(link: Link, sql: str, deadline: float) -> list[Row]:
+    """Retry often while the file is locked. SQLite's own waits grow so long that a busy peer starves us."""
+    while True:
+        try:
+            return link.command(sql)
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() >= deadline:
+                raise
+        time.sleep(random.uniform(0.0002, 0.002))
+
+
+def _use_wal(link: Link, deadline: float) -> None:
+    if _insist(link, "PRAGMA journal_mode=WAL", deadline) != [("wal",)]:
+        raise errors.StoreUnavailable("This file system cannot hold SQLite's WAL. Use a local disk.")
+
+
+def _truncate_wal(link: Link, deadline: float) -> None:
+    # Writers wait while this waits for readers, so it is brief. A long reader defers it to the next pass.
+    link.command("PRAGMA busy_timeout=50")
+    try:
+        link.command("PRAGMA wal_checkpoint(TRUNCATE)")
+    finally:
+        link.command("PRAGMA busy_timeout=0")
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)

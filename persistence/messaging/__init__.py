@@ -1,0 +1,1 @@
+"""Queues, dedup, state and events."""

@@ -1,0 +1,79 @@
+"""Holds a queue within its caps, by refusing or by evicting."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import BigInteger, ColumnElement, Executable, cast, func, select, union_all
+from sqlalchemy.orm import aliased
+
+from persistence.core.statements import Int, Statement, Str
+from persistence.errors import LimitExceeded
+from persistence.messaging.lanes import Lane, Lanes, Stored
+from persistence.messaging.tables import LaneRow, MessageRow
+
+
+def enforce_caps(lanes: Lanes, consumer: str, new: Sequence[tuple[str, str]], now: int) -> None:
+    """`new` holds the lane and id of each message just inserted. The caller undoes them if this raises."""
+    policy = lanes.policy
+    newest = dict(new)
+    if policy.max_lane_messages or policy.max_lane_bytes:
+        for lane in lanes.lock((consumer, name) for name in newest).values():
+            while cap := _exceeded(
+                lane.depth + lane.outside, lane.size, policy.max_lane_messages, policy.max_lane_bytes
+            ):
+                _evict(lanes, lane, newest[lane.name], f"The lane is at its cap of {cap}", now)
+    if policy.max_messages or policy.max_bytes:
+        [(count, size)] = lanes.tx.rows(_totals, lanes.queue)
+        while cap := _exceeded(count, size, policy.max_messages, policy.max_bytes):
+            oldest = lanes.tx.value(_lane_with_oldest, lanes.queue) if policy.when_full == "evict" else None
+            victim = lanes.lock_free([oldest])[oldest] if oldest else None
+            size -= _evict(lanes, victim, new[-1][1], f"The {lanes.queue} is at its cap of {cap}", now).size
+            count -= 1
+
+
+def _exceeded(count: int, size: int, max_count: int | None, max_size: int | None) -> str | None:
+    if max_count and count > max_count:
+        return f"{max_count} messages"
+    return f"{max_size} bytes" if max_size and size > max_size else None
+
+
+def _evict(lanes: Lanes, lane: Lane | None, spared: str, full: str, now: int) -> Stored:
+    """Bury a lane's oldest unclaimed message, unless that is the one for which room is made."""
+    oldest = None
+    if lane is not None and lanes.policy.when_full == "evict":
+        oldest = lanes.tx.value(_oldest_unclaimed, lane.id)
+    if lane is None or oldest in (None, spared):
+        raise LimitExceeded(f"{full}. Wait for it to drain, or raise the cap.")
+    message = lanes.lock_message(lane, oldest)
+    lanes.bury(lane, message, "evicted", now)
+    lanes.save([lane])
+    return message
+
+
+def _first_unclaimed() -> ColumnElement[Any]:
+    message = aliased(MessageRow)
+    unclaimed = message.seq >= func.coalesce(LaneRow.leased_to + 1, LaneRow.head)
+    line = select(message.id).where(message.lane_id == LaneRow.id, unclaimed, message.state == "queued")
+    return line.order_by(message.seq).limit(1).correlate(LaneRow).scalar_subquery()
+
+
+@Statement
+def _oldest_unclaimed(lane_id: Int) -> Executable:
+    return select(_first_unclaimed()).select_from(LaneRow).where(LaneRow.id == lane_id)
+
+
+@Statement
+def _lane_with_oldest(queue: Str) -> Executable:
+    first = _first_unclaimed()
+    waiting = select(LaneRow.id).where(LaneRow.queue == queue, LaneRow.ready_at.is_not(None), first.is_not(None))
+    return waiting.order_by(first).limit(1).with_for_update(of=LaneRow, key_share=True, skip_locked=True)
+
+
+@Statement
+def _totals(queue: Str) -> Executable:
+    """Summed over the lanes that hold anything, because a shared counter would make every writer wait."""
+    totals = select((LaneRow.depth + LaneRow.outside).label("messages"), LaneRow.size).where(LaneRow.queue == queue)
+    lanes = union_all(
+        totals.where(LaneRow.ready_at.is_not(None)), totals.where(LaneRow.outside > 0, LaneRow.depth == 0)
+    ).subquery()
+    return select(cast(func.sum(lanes.c.messages), BigInteger), cast(func.sum(lanes.c.size), BigInteger))

@@ -1,0 +1,128 @@
+"""Remembers keys for a time, without storing them."""
+
+from datetime import timedelta
+from functools import partial
+from hashlib import blake2b
+from typing import Any
+
+from sqlalchemy import Executable, delete, func, select
+from sqlalchemy.orm import aliased
+
+from persistence.core import payloads
+from persistence.core.clock import duration
+from persistence.core.inputs import LARGEST_NUMBER, Id, identifier
+from persistence.core.retention import Rule, beyond_cap, deleting, trim_is_due
+from persistence.core.scope import KeyName, encode_key
+from persistence.core.statements import Blob, Bool, Int, Statement, Str
+from persistence.core.tables import Seal
+from persistence.core.transaction import Transaction
+from persistence.dialects.base import Database
+from persistence.errors import LimitExceeded
+from persistence.messaging.policies import DedupPolicy
+from persistence.messaging.tables import DedupRow
+
+DEFAULT_NAMESPACE = "default"
+_LARGEST_VALUE = 64 << 10
+_VALUE = Seal(DedupRow.value)
+
+
+class Dedup:
+    def __init__(self, tx: Transaction, policy: DedupPolicy) -> None:
+        self._tx = tx
+        self._policy = policy
+
+    def first_seen(
+        self, key: KeyName, ttl: timedelta, *, value: object = None, namespace: Id = DEFAULT_NAMESPACE
+    ) -> bool:
+        """Mark the key unless it is marked. Of any number of racing callers, one gets True."""
+        return self._mark(key, ttl, value, namespace, overwrite=False)
+
+    def mark(self, key: KeyName, ttl: timedelta, *, value: object = None, namespace: Id = DEFAULT_NAMESPACE) -> None:
+        """Mark the key, with a new lifetime and value if it was marked."""
+        self._mark(key, ttl, value, namespace, overwrite=True)
+
+    def seen(self, key: KeyName, *, namespace: Id = DEFAULT_NAMESPACE) -> bool:
+        return bool(self._tx.rows(_find, self._locate(key, namespace)[1], self._tx.now()))
+
+    def value(self, key: KeyName, *, namespace: Id = DEFAULT_NAMESPACE) -> Any:
+        """The value that the key was marked with, or None."""
+        space, digest = self._locate(key, namespace)
+        return self._tx.open_value(self._tx.value(_find, digest, self._tx.now()), _VALUE.at(space, digest))
+
+    def forget(self, key: KeyName, *, namespace: Id = DEFAULT_NAMESPACE) -> None:
+        self._tx.change(_forget, self._locate(key, namespace)[1])
+
+    def clear(self, namespace: Id = DEFAULT_NAMESPACE) -> None:
+        self._tx.change(_clear, identifier(namespace, "namespace"))
+
+    def _locate(self, key: KeyName, namespace: Id) -> tuple[str, str]:
+        space = identifier(namespace, "namespace")
+        name = f"{space}\0{encode_key(key)}".encode()
+        return space, blake2b(name, key=self._tx.context.keys.hashing_secret, digest_size=16).hexdigest()
+
+    def _mark(self, key: KeyName, ttl: timedelta, value: object, namespace: Id, overwrite: bool) -> bool:
+        tx, (space, digest) = self._tx, self._locate(key, namespace)
+        sealed = None
+        if value is not None:
+            data = payloads.encode(value)
+            if len(data) > _LARGEST_VALUE:
+                raise LimitExceeded("A dedup value is at most 64 KiB. Keep a larger one in uow.state.")
+            sealed = tx.seal(data, _VALUE.at(space, digest))
+        now = tx.now()
+        seq = tx.value(_upsert, digest, space, now + duration(ttl, "ttl"), sealed, now, overwrite)
+        if seq is not None and (cap := self._policy.caps.get(space)) and trim_is_due(cap, seq):
+            _trim(space, cap, tx, LARGEST_NUMBER)
+        return seq is not None
+
+
+def dedup_rules(policy: DedupPolicy) -> list[Rule]:
+    expired = Rule("dedup.expired", lambda tx, limit: tx.change(_delete_expired, tx.now(), limit))
+    return [
+        expired,
+        *(Rule(f"dedup.capped.{space}", partial(_trim, space, cap)) for space, cap in policy.caps.items()),
+    ]
+
+
+def _trim(namespace: str, cap: int, tx: Transaction, limit: int) -> int:
+    return tx.change(_delete_excess, namespace, cap, limit)
+
+
+@Statement
+def _upsert(
+    db: Database, digest: Str, namespace: Str, expires_at: Int, value: Blob, now: Int, overwrite: Bool
+) -> Executable:
+    other = aliased(DedupRow)
+    last = select(func.max(other.seq)).where(other.namespace == namespace).scalar_subquery()
+    insert = db.insert(DedupRow).values(
+        digest=digest, namespace=namespace, seq=func.coalesce(last, 0) + 1, expires_at=expires_at, value=value
+    )
+    replace = {name: insert.excluded[name] for name in ("seq", "expires_at", "value")}
+    return insert.on_conflict_do_update(
+        index_elements=["digest"], set_=replace, where=overwrite | (DedupRow.expires_at <= now)
+    ).returning(DedupRow.seq)
+
+
+@Statement
+def _find(digest: Str, now: Int) -> Executable:
+    return select(DedupRow.value).where(DedupRow.digest == digest, DedupRow.expires_at > now)
+
+
+@Statement
+def _forget(digest: Str) -> Executable:
+    return delete(DedupRow).where(DedupRow.digest == digest)
+
+
+@Statement
+def _clear(namespace: Str) -> Executable:
+    return delete(DedupRow).where(DedupRow.namespace == namespace)
+
+
+@Statement
+def _delete_expired(now: Int, limit: Int) -> Executable:
+    return deleting(DedupRow, limit, DedupRow.expires_at <= now, order_by=DedupRow.expires_at)
+
+
+@Statement
+def _delete_excess(namespace: Str, cap: Int, limit: Int) -> Executable:
+    excess = beyond_cap(DedupRow.seq, cap, DedupRow.namespace == namespace)
+    return deleting(DedupRow, limit, *excess, order_by=DedupRow.seq)

@@ -1,0 +1,138 @@
+"""Messages that a platform delivered, on their way to the agent."""
+
+from collections.abc import Iterable
+from typing import Unpack
+
+from sqlalchemy import Executable, exists, select
+
+from persistence.core.inputs import Id, identifier, many, number
+from persistence.core.paging import Page
+from persistence.core.retention import deleting
+from persistence.core.scope import LaneName, decode_lane, encode_lane
+from persistence.core.statements import Bool, Int, Statement, Str
+from persistence.dialects.base import Database
+from persistence.errors import InvalidInput
+from persistence.messaging import leases, lookup
+from persistence.messaging.intake import Options, draft, put, terms
+from persistence.messaging.lanes import PENDING, select_lanes
+from persistence.messaging.queue import Queue
+from persistence.messaging.records import DEFAULT_CONSUMER, Addressed, Receipt, Removal, Unacknowledged
+from persistence.messaging.tables import LaneRow, MessageRow, UnacknowledgedRow
+
+
+class Inbox(Queue):
+    def receive(
+        self,
+        lane: LaneName,
+        payload: object,
+        key: Id | None = None,
+        *,
+        consumer: Id | Iterable[Id] = DEFAULT_CONSUMER,
+        addressed: bool = False,
+        **options: Unpack[Options],
+    ) -> Receipt:
+        """Store a message, unless the lane has had this key. Each of several consumers gets a copy."""
+        lanes = self._lanes
+        consumers = [consumer] if isinstance(consumer, str | int) else many(consumer, "consumer")
+        names = sorted({identifier(name, "consumer") for name in consumers})
+        if not names:
+            raise InvalidInput("A message needs at least one consumer. Name one, or use the default.")
+        message, common = draft(lanes, lane, payload, key), terms(lanes, addressed, **options)
+        if len(names) == 1:
+            return put(lanes, names[0], [message], common)[0]
+        with lanes.tx.savepoint():
+            # A redelivery may name a new consumer, whose copy must share the original's id.
+            if message.key is not None:
+                known = lanes.tx.rows_each(
+                    _original, [(name,) for name in names], message.lane, common.sender, message.key
+                )
+                message = message._replace(id=min(known)[0]) if known else message
+            receipts = []
+            for name in names:
+                receipts += put(lanes, name, [message], common)
+                message = message._replace(id=receipts[0].id)
+        return next((receipt for receipt in receipts if receipt.created), receipts[0])
+
+    def taken_by(self, message_id: Id) -> list[str]:
+        """The consumers that have acked their copy."""
+        copies = lookup.copies(self._lanes, identifier(message_id, "message_id"))
+        if not copies:
+            raise self._unknown()
+        return [copy.consumer for copy in copies if copy.state == "acked"]
+
+    def remove_consumer(self, consumer: Id) -> Removal:
+        """Drop a consumer's pending copies, except those that no other consumer has taken or still awaits."""
+        lanes, name = self._lanes, identifier(consumer, "consumer")
+        # Two removals at once would each count on the other's copy.
+        lanes.tx.lock("inbox consumers")
+        now, dropped, kept = lanes.tx.now(), 0, 0
+        for lane in lanes.load(_lanes_of, name):
+            if lane.token is not None:
+                leases.lapse(lanes, lane, now)
+                lane.ready(now)
+            pending = lanes.pending(lane)
+            spare = set(lanes.tx.rows_each(_has_other_copy, [(message.id,) for message in pending], lane.id))
+            for message in pending:
+                if (message.id,) in spare:
+                    lanes.close(lane, message, "dropped", now)
+            lanes.save([lane])
+            dropped, kept = dropped + len(spare), kept + len(pending) - len(spare)
+        return Removal(dropped=dropped, kept=kept)
+
+    def mark_unacknowledged(self, message_id: Id) -> None:
+        """Note that the platform has not been told of this message yet."""
+        message = self.get(message_id)
+        self._lanes.tx.change(_mark, message.id, encode_lane(message.lane), message.sender or "", message.key)
+
+    def take_unacknowledged(self, limit: int = 1000, *, settled_only: bool = True) -> list[Unacknowledged]:
+        """The marked messages that can now be acknowledged upstream. Each is returned once."""
+        return [
+            Unacknowledged(id=id_, lane=decode_lane(lane), sender=sender or None, key=key)
+            for id_, lane, sender, key in sorted(self._lanes.tx.rows(_take, not settled_only, number(limit, "limit")))
+        ]
+
+    def addressed(
+        self,
+        cursor: str | None = None,
+        limit: int = 100,
+        *,
+        context: int = 10,
+        consumer: Id = DEFAULT_CONSUMER,
+    ) -> "Page[Addressed]":
+        """The queued messages that were received as addressed, each with up to `context` before it."""
+        name, count = identifier(consumer, "consumer"), number(context, "context", least=0)
+        return lookup.addressed(self._lanes, name, count, cursor, limit)
+
+
+@Statement
+def _original(consumer: Str, lane: Str, sender: Str, key: Str) -> Executable:
+    return select(MessageRow.id).where(
+        *(LaneRow.queue == "inbox", LaneRow.consumer == consumer, LaneRow.name == lane),
+        *(MessageRow.lane_id == LaneRow.id, MessageRow.sender == sender, MessageRow.key == key),
+    )
+
+
+@Statement
+def _lanes_of(consumer: Str) -> Executable:
+    own = select_lanes().where(LaneRow.queue == "inbox", LaneRow.consumer == consumer)
+    return own.where(LaneRow.depth + LaneRow.outside > 0).order_by(LaneRow.name).with_for_update(key_share=True)
+
+
+@Statement
+def _has_other_copy(message_id: Str, lane_id: Int) -> Executable:
+    others = select(MessageRow.id).where(MessageRow.id == message_id, MessageRow.lane_id != lane_id)
+    return others.where(MessageRow.state.in_((*PENDING, "acked")))
+
+
+@Statement
+def _mark(db: Database, message_id: Str, lane: Str, sender: Str, key: Str) -> Executable:
+    row = db.insert(UnacknowledgedRow).values(id=message_id, lane=lane, sender=sender, key=key)
+    return row.on_conflict_do_nothing()
+
+
+@Statement
+def _take(everything: Bool, limit: Int) -> Executable:
+    marked = UnacknowledgedRow
+    pending = exists().where(MessageRow.id == marked.id, MessageRow.state.in_(PENDING)).correlate(marked)
+    taken = deleting(marked, limit, everything | ~pending, order_by=marked.id)
+    return taken.returning(marked.id, marked.lane, marked.sender, marked.key)

@@ -1,0 +1,197 @@
+"""Reads messages and lanes as records. Nothing here locks or writes."""
+
+from datetime import timedelta
+from typing import Any
+
+from sqlalchemy import Executable, Select, select, true, tuple_
+from sqlalchemy.orm import aliased
+
+from persistence.core.clock import to_datetime
+from persistence.core.inputs import number
+from persistence.core.paging import Listing, Page
+from persistence.core.scope import decode_lane
+from persistence.core.statements import Int, Statement, Str
+from persistence.dialects.link import Row
+from persistence.errors import KeyUnavailable, Unreadable
+from persistence.messaging.lanes import ERROR, PAYLOAD, Lanes, shown_state
+from persistence.messaging.records import Addressed, Content, LaneStatus, Message
+from persistence.messaging.tables import LaneRow, MessageRow
+
+
+def copies(lanes: Lanes, message_id: str) -> list[Message]:
+    return [_message(lanes, row) for row in lanes.tx.rows(_copies, message_id, lanes.queue)]
+
+
+def by_key(lanes: Lanes, consumer: str, lane: str, sender: str, key: str) -> Message | None:
+    rows = lanes.tx.rows(_by_key, lanes.queue, consumer, lane, sender, key)
+    return _message(lanes, rows[0]) if rows else None
+
+
+def set_aside(
+    lanes: Lanes, state: str, consumer: str | None, lane: str | None, cursor: str | None, limit: int
+) -> "Page[Message]":
+    """The dead, held or scheduled messages, in the order of their arrival."""
+    listing = Listing(f"{lanes.queue} {state}", 2)
+    rows = lanes.tx.rows(_ASIDE[state], lanes.queue, consumer, lane, *listing.after(cursor), number(limit, "limit") + 1)
+    return listing.page(rows, limit, lambda row: row[:2], lambda row: _message(lanes, row))
+
+
+def addressed(lanes: Lanes, consumer: str, context: int, cursor: str | None, limit: int) -> "Page[Addressed]":
+    def with_context(row: Row) -> Addressed:
+        before = lanes.tx.rows(_before, row[0], lanes.queue, consumer, context)
+        return Addressed(message=_message(lanes, row), context=[_message(lanes, one) for one in reversed(before)])
+
+    listing = Listing("addressed", 1)
+    rows = lanes.tx.rows(_addressed, lanes.queue, consumer, *listing.after(cursor), number(limit, "limit") + 1)
+    return listing.page(rows, limit, lambda row: row[:1], with_context)
+
+
+def lane_status(lanes: Lanes, consumer: str, name: str) -> LaneStatus:
+    rows = lanes.tx.rows(_one_lane, lanes.queue, consumer, name)
+    return _status(rows[0], lanes.tx.now()) if rows else LaneStatus(lane=decode_lane(name), consumer=consumer)
+
+
+def busy_lanes(lanes: Lanes, cursor: str | None, limit: int) -> "Page[LaneStatus]":
+    listing, now = Listing(f"{lanes.queue} lanes", 2), lanes.tx.now()
+    rows = lanes.tx.rows(_busy_lanes, lanes.queue, *listing.after(cursor), number(limit, "limit") + 1)
+    return listing.page(rows, limit, lambda row: row[:2], lambda row: _status(row, now))
+
+
+def _message(lanes: Lanes, row: Row) -> Message:
+    (
+        id_,
+        consumer,
+        lane,
+        key,
+        sender,
+        state,
+        seq,
+        leased_to,
+        attempts,
+        uncertain,
+        created_at,
+        reason,
+        error,
+        payload,
+    ) = row
+    state = shown_state(state, seq, leased_to)
+    payload, content = _open(lanes, payload, PAYLOAD.at(lanes.queue, consumer, lane, id_))
+    error, _ = _open(lanes, error, ERROR.at(lanes.queue, consumer, lane, id_))
+    return Message(
+        id=id_,
+        lane=decode_lane(lane),
+        consumer=consumer,
+        key=key,
+        sender=sender or None,
+        state=state,
+        attempts=attempts + (state == "leased"),
+        uncertain=uncertain,
+        created_at=to_datetime(created_at),
+        reason=reason,
+        error=error,
+        payload=payload,
+        content=content,
+    )
+
+
+def _open(lanes: Lanes, sealed: bytes | None, place: bytes) -> tuple[Any, Content]:
+    """One bad value must not hide a whole list."""
+    try:
+        return lanes.tx.open_value(sealed, place), "erased" if sealed is None else "present"
+    except Unreadable:
+        return None, "unreadable"
+    except KeyUnavailable:
+        return None, "unavailable"
+
+
+def _status(row: Row, now: int) -> LaneStatus:
+    consumer, name, depth, outside, size, paused, token, oldest = row
+    return LaneStatus(
+        lane=decode_lane(name),
+        consumer=consumer,
+        depth=depth,
+        outside=outside,
+        bytes=size,
+        oldest_age=None if oldest is None else timedelta(microseconds=max(0, now - oldest)),
+        paused=paused,
+        leased=token is not None,
+    )
+
+
+def _messages(*where: Any) -> Select[Any]:
+    m = MessageRow
+    columns = select(
+        *(m.id, LaneRow.consumer, LaneRow.name, m.key, m.sender, m.state, m.seq, LaneRow.leased_to),
+        *(m.attempts, m.uncertain, m.created_at, m.reason, m.error, m.payload),
+    )
+    return columns.join_from(m, LaneRow).where(*where)
+
+
+@Statement
+def _copies(message_id: Str, queue: Str) -> Executable:
+    return _messages(MessageRow.id == message_id, MessageRow.queue == queue).order_by(LaneRow.consumer)
+
+
+@Statement
+def _by_key(queue: Str, consumer: Str, lane: Str, sender: Str, key: Str) -> Executable:
+    in_lane = LaneRow.queue == queue, LaneRow.consumer == consumer, LaneRow.name == lane
+    return _messages(*in_lane, MessageRow.sender == sender, MessageRow.key == key)
+
+
+def _in_state(state: str) -> Statement:
+    @Statement
+    def page(queue: Str, consumer: Str, lane: Str, after_id: Str, after_consumer: Str, limit: Int) -> Executable:
+        found = _messages(
+            *(MessageRow.queue == queue, MessageRow.state == state, MessageRow.id >= after_id),
+            tuple_(MessageRow.id, LaneRow.consumer) > tuple_(after_id, after_consumer),
+            consumer.is_(None) | (LaneRow.consumer == consumer),
+            lane.is_(None) | (LaneRow.name == lane),
+        )
+        return found.order_by(MessageRow.id, LaneRow.consumer).limit(limit)
+
+    return page
+
+
+_ASIDE = {state: _in_state(state) for state in ("dead", "held", "scheduled")}
+
+
+@Statement
+def _addressed(queue: Str, consumer: Str, after: Str, limit: Int) -> Executable:
+    found = _messages(MessageRow.queue == queue, MessageRow.addressed == true(), MessageRow.state == "queued")
+    return found.where(LaneRow.consumer == consumer, MessageRow.id > after).order_by(MessageRow.id).limit(limit)
+
+
+@Statement
+def _before(message_id: Str, queue: Str, consumer: Str, limit: Int) -> Executable:
+    anchor = aliased(MessageRow)
+    earlier = _messages(
+        *(
+            anchor.id == message_id,
+            anchor.lane_id == LaneRow.id,
+            LaneRow.queue == queue,
+            LaneRow.consumer == consumer,
+        ),
+        *(MessageRow.seq >= LaneRow.head, MessageRow.seq < anchor.seq, MessageRow.state == "queued"),
+    )
+    return earlier.order_by(MessageRow.seq.desc()).limit(limit)
+
+
+def _lanes(queue: Any) -> Select[Any]:
+    line = select(MessageRow.created_at).where(
+        MessageRow.lane_id == LaneRow.id, MessageRow.seq >= LaneRow.head, MessageRow.state == "queued"
+    )
+    oldest = line.order_by(MessageRow.seq).limit(1).scalar_subquery()
+    totals = LaneRow.depth, LaneRow.outside, LaneRow.size, LaneRow.paused, LaneRow.token
+    return select(LaneRow.consumer, LaneRow.name, *totals, oldest).where(LaneRow.queue == queue)
+
+
+@Statement
+def _one_lane(queue: Str, consumer: Str, name: Str) -> Executable:
+    return _lanes(queue).where(LaneRow.consumer == consumer, LaneRow.name == name)
+
+
+@Statement
+def _busy_lanes(queue: Str, after_consumer: Str, after_name: Str, limit: Int) -> Executable:
+    later = _lanes(queue).where(tuple_(LaneRow.consumer, LaneRow.name) > tuple_(after_consumer, after_name))
+    busy = later.where((LaneRow.depth + LaneRow.outside > 0) | LaneRow.paused)
+    return busy.order_by(LaneRow.consumer, LaneRow.name).limit(limit)

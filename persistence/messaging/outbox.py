@@ -1,0 +1,39 @@
+"""Messages on their way to a platform."""
+
+from collections.abc import Iterable
+from typing import Unpack
+
+from persistence.core.inputs import Id, identifier, many
+from persistence.core.scope import LaneName
+from persistence.errors import InvalidInput
+from persistence.messaging.intake import Options, draft, put, terms
+from persistence.messaging.queue import Queue
+from persistence.messaging.records import DEFAULT_CONSUMER, Receipt
+
+Item = tuple[LaneName, object] | tuple[LaneName, object, Id | None]
+
+
+class Outbox(Queue):
+    def enqueue(
+        self,
+        lane: LaneName,
+        payload: object,
+        key: Id | None = None,
+        *,
+        consumer: Id = DEFAULT_CONSUMER,
+        **options: Unpack[Options],
+    ) -> Receipt:
+        """Add a message at its lane's tail, unless the lane has had this key."""
+        lanes = self._lanes
+        drafts = [draft(lanes, lane, payload, key)]
+        return put(lanes, identifier(consumer, "consumer"), drafts, terms(lanes, False, **options))[0]
+
+    def enqueue_many(
+        self, items: Iterable[Item], *, consumer: Id = DEFAULT_CONSUMER, **options: Unpack[Options]
+    ) -> list[Receipt]:
+        """Enqueue all of these or none, and return a receipt for each."""
+        lanes, items = self._lanes, many(items, "items")
+        if not all(isinstance(item, tuple | list) and 2 <= len(item) <= 3 for item in items):
+            raise InvalidInput("Each item must be (lane, payload) or (lane, payload, key).")
+        drafts = [draft(lanes, *item) for item in items]
+        return put(lanes, identifier(consumer, "consumer"), drafts, terms(lanes, False, **options))

@@ -1,0 +1,263 @@
+"""The queue that the outbox and the inbox are."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+
+from sqlalchemy import Executable
+
+from persistence.core import payloads
+from persistence.core.clock import duration
+from persistence.core.inputs import Id, identifier, many, number, optional_identifier
+from persistence.core.paging import Page
+from persistence.core.scope import LaneName, encode_lane
+from persistence.core.statements import Statement, Str
+from persistence.core.states import StateMachine
+from persistence.errors import InvalidInput, LeaseLost, NotFound, StateConflict
+from persistence.messaging import leases, lookup
+from persistence.messaging.claiming import Claiming
+from persistence.messaging.lanes import Lane, Lanes, Stored, select_lanes
+from persistence.messaging.records import DEFAULT_CONSUMER, Claim, LaneStatus, Message
+from persistence.messaging.tables import LaneRow
+from persistence.sealing.redaction import error_text
+
+DEFAULT_LEASE = timedelta(seconds=60)
+
+MOVES = StateMachine(
+    "message",
+    {
+        "cancel": ("queued", "scheduled", "held"),
+        "approve": ("held",),
+        "drop": ("held",),
+        "retry": ("dead",),
+        "discard": ("dead",),
+    },
+)
+
+
+class Queue:
+    """Lanes of messages, each strictly first in, first out.
+
+    A method that takes a message's id acts on every consumer's copy that allows it, unless one is named.
+    """
+
+    def __init__(self, lanes: Lanes) -> None:
+        self._lanes = lanes
+
+    def claim(
+        self,
+        limit: int = 1,
+        lease: timedelta = DEFAULT_LEASE,
+        *,
+        per_lane: int = 1,
+        consumer: Id = DEFAULT_CONSUMER,
+        worker: Id | None = None,
+    ) -> list[Claim]:
+        """Lease up to `per_lane` messages from each of the `limit` lanes that have waited longest."""
+        claiming = Claiming(
+            self._lanes,
+            identifier(consumer, "consumer"),
+            duration(lease, "lease"),
+            number(per_lane, "per_lane"),
+            optional_identifier(worker, "worker"),
+            self._lanes.tx.now(),
+        )
+        return [claim for run in claiming.take(number(limit, "limit")) for claim in run]
+
+    def ack(self, claim: Claim) -> None:
+        """The message is done with. Its content is erased and its key stays."""
+        if self.ack_many([claim]):
+            raise _lost()
+
+    def ack_many(self, claims: Iterable[Claim]) -> list[Claim]:
+        """Ack those that are still held, and return the others."""
+        claims = many(claims, "claims")
+        return leases.ack(self._lanes, self._lock(claims), claims, self._lanes.tx.now())
+
+    def fail(
+        self,
+        claim: Claim,
+        error: str | BaseException,
+        retry_after: timedelta | None = None,
+        permanent: bool = False,
+        *,
+        sent: bool = True,
+    ) -> None:
+        """Use up an attempt. Pass `sent=False` only if the attempt certainly had no effect."""
+        why = failure(error, retry_after, permanent, sent)
+        leases.fail(self._lanes, self._held(claim), claim, why, self._lanes.tx.now())
+
+    def release(self, claim: Claim, delay: timedelta = timedelta(0)) -> None:
+        """Give the message back untried, at no cost."""
+        wait = duration(delay, "delay", zero=True)
+        leases.release(self._lanes, self._held(claim), self._lanes.tx.now() + wait)
+
+    def renew(self, claim: Claim, lease: timedelta | None = None) -> None:
+        """Start the lease anew, by default for as long as it was first taken."""
+        lane = self._held(claim)
+        length = claim.place.lease if lease is None else duration(lease, "lease")
+        leases.renew(self._lanes, [lane], self._lanes.tx.now() + length)
+
+    def save_progress(self, claim: Claim, value: object) -> None:
+        """Keep a value for the next attempt's `claim.progress`."""
+        leases.save_progress(self._lanes, self._held(claim), claim, payloads.encode(value))
+
+    def expire_leases(self, worker: Id, *, consumer: Id = DEFAULT_CONSUMER) -> int:
+        """After a restart, end the leases taken under this worker name. Returns how many."""
+        names = identifier(consumer, "consumer"), identifier(worker, "worker")
+        return leases.expire_held_by(self._lanes, *names, self._lanes.tx.now())
+
+    def pause(self, lane: LaneName, *, consumer: Id = DEFAULT_CONSUMER) -> None:
+        """Hand out nothing more from the lane. It still takes messages."""
+        self._lanes.set_paused(identifier(consumer, "consumer"), encode_lane(lane), True)
+
+    def resume(self, lane: LaneName, *, consumer: Id = DEFAULT_CONSUMER) -> None:
+        self._lanes.set_paused(identifier(consumer, "consumer"), encode_lane(lane), False)
+
+    def cancel(self, message_id: Id, *, consumer: Id | None = None) -> None:
+        """Withdraw a message that nobody has leased, and erase its content."""
+        self._close("cancel", "cancelled", message_id, consumer)
+
+    def approve(self, message_id: Id, *, consumer: Id | None = None) -> None:
+        """Let a held message join its lane's tail."""
+        self._line_up(self._copies_to("approve", message_id, consumer))
+
+    def drop(self, message_id: Id, *, consumer: Id | None = None) -> None:
+        """Reject a held message, and erase its content."""
+        self._close("drop", "dropped", message_id, consumer)
+
+    def retry(self, message_id: Id, *, consumer: Id | None = None) -> None:
+        """Put a dead letter at its lane's tail, with fresh attempts."""
+        copies = self._copies_to("retry", message_id, consumer)
+        erased = {copy.consumer for copy in lookup.copies(self._lanes, copies[0][1].id) if copy.content == "erased"}
+        if any(lane.consumer in erased for lane, _ in copies):
+            raise StateConflict("This dead letter's content was erased, so it cannot be retried. Discard it.")
+        for _, message in copies:
+            message.attempts, message.reason = 0, None
+        self._line_up(copies)
+
+    def discard(self, message_id: Id, *, consumer: Id | None = None) -> None:
+        """Give up a dead letter, and erase its content."""
+        self._close("discard", "discarded", message_id, consumer)
+
+    def mark_all_uncertain(self) -> None:
+        """After a restore from a backup: whatever was pending then may have been delivered since."""
+        lanes, now = self._lanes, self._lanes.tx.now()
+        for lane in lanes.load(_all_pending, lanes.queue):
+            leases.doubt_all(lanes, lane, now)
+
+    def get(self, message_id: Id, *, consumer: Id | None = None) -> Message:
+        wanted = optional_identifier(consumer, "consumer")
+        for copy in lookup.copies(self._lanes, identifier(message_id, "message_id")):
+            if wanted in (None, copy.consumer):
+                return copy
+        raise self._unknown()
+
+    def find(
+        self, lane: LaneName, key: Id, *, sender: Id | None = None, consumer: Id = DEFAULT_CONSUMER
+    ) -> Message | None:
+        """The message with this key, in whatever state, for as long as the key is kept."""
+        names = (
+            identifier(consumer, "consumer"),
+            encode_lane(lane),
+            optional_identifier(sender, "sender") or "",
+        )
+        return lookup.by_key(self._lanes, *names, identifier(key, "key"))
+
+    def dead_letters(
+        self,
+        cursor: str | None = None,
+        limit: int = 100,
+        *,
+        lane: LaneName | None = None,
+        consumer: Id | None = None,
+    ) -> "Page[Message]":
+        return self._set_aside("dead", cursor, limit, lane, consumer)
+
+    def held(
+        self,
+        cursor: str | None = None,
+        limit: int = 100,
+        *,
+        lane: LaneName | None = None,
+        consumer: Id | None = None,
+    ) -> "Page[Message]":
+        return self._set_aside("held", cursor, limit, lane, consumer)
+
+    def scheduled(
+        self,
+        cursor: str | None = None,
+        limit: int = 100,
+        *,
+        lane: LaneName | None = None,
+        consumer: Id | None = None,
+    ) -> "Page[Message]":
+        return self._set_aside("scheduled", cursor, limit, lane, consumer)
+
+    def lane(self, lane: LaneName, *, consumer: Id = DEFAULT_CONSUMER) -> LaneStatus:
+        return lookup.lane_status(self._lanes, identifier(consumer, "consumer"), encode_lane(lane))
+
+    def lanes(self, cursor: str | None = None, limit: int = 100) -> "Page[LaneStatus]":
+        """The lanes that hold a message or are paused."""
+        return lookup.busy_lanes(self._lanes, cursor, limit)
+
+    def _set_aside(
+        self, state: str, cursor: str | None, limit: int, lane: LaneName | None, consumer: Id | None
+    ) -> "Page[Message]":
+        name = None if lane is None else encode_lane(lane)
+        return lookup.set_aside(self._lanes, state, optional_identifier(consumer, "consumer"), name, cursor, limit)
+
+    def _lock(self, claims: list[Claim]) -> dict[int, Lane]:
+        queue = self._lanes.queue
+        if not all(isinstance(claim, Claim) and claim.queue == queue for claim in claims):
+            raise InvalidInput(f"That is not a claim from the {queue}. Pass what its claim() returned.")
+        return self._lanes.lock([(claim.consumer, encode_lane(claim.lane)) for claim in claims])
+
+    def _held(self, claim: Claim) -> Lane:
+        lane = self._lock([claim]).get(claim.place.lane_id)
+        if lane is None or not leases.holds(lane, claim):
+            raise _lost()
+        return lane
+
+    def _copies_to(self, verb: str, message_id: Id, consumer: Id | None) -> list[tuple[Lane, Stored]]:
+        names = identifier(message_id, "message_id"), optional_identifier(consumer, "consumer")
+        copies = self._lanes.lock_copies(*names)
+        if not copies:
+            raise self._unknown()
+        allowed = [(lane, message) for lane, message in copies if MOVES.allows(verb, lane.state_of(message))]
+        if not allowed:
+            MOVES.check(verb, copies[0][0].state_of(copies[0][1]))
+        return allowed
+
+    def _close(self, verb: str, state: str, message_id: Id, consumer: Id | None) -> None:
+        now = self._lanes.tx.now()
+        for lane, message in self._copies_to(verb, message_id, consumer):
+            self._lanes.close(lane, message, state, now)
+            self._lanes.save([lane])
+
+    def _line_up(self, copies: list[tuple[Lane, Stored]]) -> None:
+        now = self._lanes.tx.now()
+        for lane, message in copies:
+            self._lanes.line_up(lane, message, now)
+            self._lanes.save([lane])
+
+    def _unknown(self) -> NotFound:
+        return NotFound(f"The {self._lanes.queue} has no message with that id. It may have been forgotten.")
+
+
+def failure(
+    error: str | BaseException, delay: timedelta | None = None, permanent: bool = False, sent: bool = True
+) -> leases.Failure:
+    if not isinstance(error, str | BaseException):
+        raise InvalidInput(f"error must be a string or an exception, not {type(error).__name__}.")
+    wait = None if delay is None else duration(delay, "retry_after", zero=True)
+    return leases.Failure(payloads.encode(error_text(error)), wait, bool(permanent), bool(sent))
+
+
+def _lost() -> LeaseLost:
+    return LeaseLost("The message was settled or claimed by someone else. Stop working on it.")
+
+
+@Statement
+def _all_pending(queue: Str) -> Executable:
+    pending = select_lanes().where(LaneRow.queue == queue, LaneRow.depth + LaneRow.outside > 0)
+    return pending.order_by(LaneRow.consumer, LaneRow.name).with_for_update(key_share=True)

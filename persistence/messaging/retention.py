@@ -1,0 +1,73 @@
+"""What time does to queues."""
+
+from collections.abc import Callable
+from functools import partial
+
+from sqlalchemy import Executable
+
+from persistence.core.clock import duration
+from persistence.core.retention import Rule, deleting
+from persistence.core.statements import Int, Statement, Str
+from persistence.messaging.claiming import promote_scheduled, select_due
+from persistence.messaging.lanes import FINAL, Lanes, discard_excess, discarding
+from persistence.messaging.policies import EventPolicy, QueuePolicy
+from persistence.messaging.tables import LaneRow, MessageRow
+
+
+def queue_rules(queue: str, policy: QueuePolicy, events: EventPolicy) -> list[Rule]:
+    def rule(name: str, sweep: Callable[[Lanes, int, int], int]) -> Rule:
+        return Rule(f"{queue}.{name}", lambda tx, limit: sweep(Lanes(tx, queue, policy, events), tx.now(), limit))
+
+    rules = [rule("scheduled", promote_scheduled), rule("expired", _expire), rule("forgotten", _forget)]
+    if policy.dead_ttl:
+        rules.append(rule("dead_aged", partial(_age_dead, duration(policy.dead_ttl, "dead_ttl"))))
+    if policy.max_dead:
+        rules.append(Rule(f"{queue}.dead_capped", partial(discard_excess, queue, policy)))
+    return rules
+
+
+def _expire(lanes: Lanes, now: int, limit: int) -> int:
+    count = 0
+    for statement in (_expired_held, _expired_queued):
+        due = lanes.lock_due(statement, now, limit - count)
+        for lane, message in due:
+            if lane.state_of(message) in ("held", "queued"):
+                lanes.bury(lane, message, "expired", now)
+                count += 1
+        lanes.save(lane for lane, _ in due)
+    return count
+
+
+def _forget(lanes: Lanes, now: int, limit: int) -> int:
+    homes: list[int] = []
+    for state in FINAL:
+        homes += [lane_id for (lane_id,) in lanes.tx.rows(_delete_final, lanes.queue, state, now, limit - len(homes))]
+    lanes.remove_if_unused(lanes.lock_free(homes))
+    return len(homes)
+
+
+def _age_dead(ttl: int, lanes: Lanes, now: int, limit: int) -> int:
+    return lanes.tx.change(_discard_older, lanes.queue, now - ttl, now + lanes.key_ttl, limit)
+
+
+@Statement
+def _expired_held(queue: Str, now: Int, limit: Int) -> Executable:
+    return select_due(queue, "held", now, limit)
+
+
+@Statement
+def _expired_queued(queue: Str, now: Int, limit: Int) -> Executable:
+    unleased = LaneRow.leased_to.is_(None) | (MessageRow.seq > LaneRow.leased_to)
+    return select_due(queue, "queued", now, limit).where(unleased)
+
+
+@Statement
+def _delete_final(queue: Str, state: Str, now: Int, limit: Int) -> Executable:
+    due = MessageRow.queue == queue, MessageRow.state == state, MessageRow.due_at <= now
+    return deleting(MessageRow, limit, *due, order_by=MessageRow.due_at).returning(MessageRow.lane_id)
+
+
+@Statement
+def _discard_older(queue: Str, before: Int, forget_at: Int, limit: Int) -> Executable:
+    old = MessageRow.queue == queue, MessageRow.state == "dead", MessageRow.due_at <= before
+    return discarding(forget_at, limit, *old, order_by=MessageRow.due_at)

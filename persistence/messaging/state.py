@@ -1,0 +1,120 @@
+"""Sealed values by key, and numbers that move atomically."""
+
+from contextlib import suppress
+from datetime import datetime, timedelta
+from typing import Any
+
+from sqlalchemy import Executable, select, update
+
+from persistence.core import payloads
+from persistence.core.clock import duration, instant, to_datetime
+from persistence.core.counters import Counters
+from persistence.core.inputs import number
+from persistence.core.revisions import check_revision
+from persistence.core.scope import KeyName, encode_key
+from persistence.core.statements import Blob, Int, Statement, Str
+from persistence.core.tables import Seal
+from persistence.core.transaction import Transaction
+from persistence.dialects.base import Database
+from persistence.errors import Unreadable
+from persistence.messaging.records import Entry
+from persistence.messaging.tables import StateRow
+
+_VALUE = Seal(StateRow.value)
+_COUNTERS, _WATERMARKS, _CLOCKS = Counters("counter"), Counters("watermark"), Counters("lamport")
+
+
+class State:
+    """Values, counters, watermarks and Lamport clocks each have their own names."""
+
+    def __init__(self, tx: Transaction) -> None:
+        self._tx = tx
+
+    def get(self, key: KeyName, default: Any = None) -> Any:
+        entry = self.entry(key)
+        return default if entry is None else entry.value
+
+    def entry(self, key: KeyName) -> Entry | None:
+        """The value with its revision, for a later `set` or `delete` that must not overwrite another's."""
+        name = encode_key(key)
+        for revision, sealed in self._tx.rows(_get, name):
+            if sealed is not None:
+                return Entry(key=key, value=self._tx.open_value(sealed, _VALUE.at(name)), revision=revision)
+        return None
+
+    def set(self, key: KeyName, value: object, *, expected_revision: int | None = None) -> int:
+        """Store a value and return its revision. An expected revision of 0 means that the key is absent."""
+        return self._write(encode_key(key), payloads.encode(value), expected_revision)
+
+    def delete(self, key: KeyName, *, expected_revision: int | None = None) -> None:
+        self._write(encode_key(key), None, expected_revision)
+
+    def _write(self, name: str, data: bytes | None, expected: int | None) -> int:
+        tx, place = self._tx, _VALUE.at(name)
+        sealed = None if data is None else tx.seal(data, place)
+        while not (rows := tx.rows(_lock, name)):
+            check_revision("The state", expected, 0)
+            if data is None:
+                return 0
+            if tx.change(_create, name, sealed):
+                return 1
+        [(revision, old)] = rows
+        check_revision("The state", expected, 0 if old is None else revision)
+        # A damaged value may be replaced on purpose. One whose key is missing raises, and stays.
+        with suppress(Unreadable):
+            if data == (None if old is None else tx.open(old, place)):
+                return int(revision)
+        tx.change(_update, name, revision + 1, sealed)
+        return int(revision + 1)
+
+    def next(self, counter: KeyName, *, ttl: timedelta | None = None) -> int:
+        """Count up, from 1. With a `ttl`, a counter that is unused for so long starts over."""
+        lifetime = None if ttl is None else duration(ttl, "ttl")
+        return _COUNTERS.add(self._tx, encode_key(counter, "counter"), 1, lifetime)
+
+    def counter(self, counter: KeyName) -> int:
+        """The number that `next` last returned, or 0."""
+        return _COUNTERS.get(self._tx, encode_key(counter, "counter")) or 0
+
+    def clear_counter(self, counter: KeyName) -> None:
+        _COUNTERS.clear(self._tx, encode_key(counter, "counter"))
+
+    def watermark(self, name: KeyName) -> datetime | None:
+        value = _WATERMARKS.get(self._tx, encode_key(name, "name"))
+        return None if value is None else to_datetime(value)
+
+    def advance_watermark(self, name: KeyName, to: datetime) -> datetime | None:
+        """Move a watermark forward and return it. A time in the future would hide real messages, so it is ignored."""
+        value = instant(to, "to")
+        self._tx.check(writing=True)
+        if value > self._tx.now():
+            return self.watermark(name)
+        return to_datetime(_WATERMARKS.raise_to(self._tx, encode_key(name, "name"), value))
+
+    def reset_watermark(self, name: KeyName) -> None:
+        _WATERMARKS.clear(self._tx, encode_key(name, "name"))
+
+    def tick(self, clock: KeyName, observed: int = 0) -> int:
+        """A Lamport time above all earlier ones and `observed`. It is unique once this unit has committed."""
+        least = number(observed, "observed", least=0)
+        return _CLOCKS.raise_to(self._tx, encode_key(clock, "clock"), least, step=1)
+
+
+@Statement
+def _get(key: Str) -> Executable:
+    return select(StateRow.revision, StateRow.value).where(StateRow.key == key)
+
+
+@Statement
+def _lock(key: Str) -> Executable:
+    return select(StateRow.revision, StateRow.value).where(StateRow.key == key).with_for_update()
+
+
+@Statement
+def _create(db: Database, key: Str, value: Blob) -> Executable:
+    return db.insert(StateRow).values(key=key, revision=1, value=value).on_conflict_do_nothing()
+
+
+@Statement
+def _update(key: Str, revision: Int, value: Blob) -> Executable:
+    return update(StateRow).where(StateRow.key == key).values(revision=revision, value=value)

@@ -1,0 +1,200 @@
+"""The tables of queues, dedup, state and events."""
+
+from sqlalchemy import (
+    Boolean,
+    CheckConstraint,
+    ForeignKey,
+    Index,
+    UniqueConstraint,
+    column,
+    false,
+    text,
+    true,
+)
+from sqlalchemy.orm import Mapped, mapped_column
+
+from persistence.core.tables import Base, clear, one_of, sealed
+from persistence.dialects.ddl import Serial, only
+
+_ZERO = text("0")
+_MESSAGE = ("queue", "lane_id.consumer", "lane_id.name", "id")
+
+
+class LaneRow(Base):
+    """One consumer's line of messages. Whoever changes a waiting message holds this row's lock."""
+
+    __tablename__ = "gw_lanes"
+    __table_args__ = (
+        UniqueConstraint("queue", "consumer", "name"),
+        CheckConstraint("depth >= 0 AND outside >= 0 AND size >= 0", name="totals"),
+        CheckConstraint("(ready_at IS NULL) = (depth = 0)", name="ready"),
+        CheckConstraint("(token IS NULL) = (leased_to IS NULL)", name="lease"),
+        Index(
+            "ix_gw_lanes_ready",
+            "queue",
+            "consumer",
+            "paused",
+            "ready_at",
+            "turn",
+            **only("ready_at IS NOT NULL"),
+        ),
+        Index("ix_gw_lanes_outside", "queue", **only("outside > 0")),
+    )
+
+    id: Mapped[int] = mapped_column(Serial, primary_key=True)
+    queue: Mapped[str] = clear()
+    consumer: Mapped[str] = clear()
+    name: Mapped[str] = clear()
+    # No queued message has a number below `head` or above `tail`. During a lease `head` is the front's.
+    head: Mapped[int] = mapped_column(server_default=text("1"))
+    tail: Mapped[int]
+    # Messages in the line, those held or scheduled, and the payload bytes of both.
+    depth: Mapped[int]
+    outside: Mapped[int]
+    size: Mapped[int]
+    # When the lane may next be claimed. A lease and a backoff both move it; `turn` breaks ties.
+    ready_at: Mapped[int | None]
+    turn: Mapped[int]
+    paused: Mapped[bool] = mapped_column(server_default=false())
+    # The lease, on the messages from `head` to `leased_to`.
+    token: Mapped[str | None] = clear()
+    leased_to: Mapped[int | None]
+    holder: Mapped[str | None] = clear()
+
+
+class MessageRow(Base):
+    """One consumer's copy of a message. The copies share an id."""
+
+    __tablename__ = "gw_messages"
+    __table_args__ = (
+        one_of("state", "queued", "acked", "held", "scheduled", "dead", "cancelled", "dropped", "discarded"),
+        CheckConstraint(
+            "CASE WHEN state = 'queued' THEN payload IS NOT NULL AND seq IS NOT NULL"
+            " WHEN state = 'held' OR state = 'scheduled' THEN payload IS NOT NULL AND seq IS NULL"
+            " WHEN state = 'dead' THEN reason IS NOT NULL"
+            " ELSE payload IS NULL AND progress IS NULL END",
+            name="shape",
+        ),
+        Index("ix_gw_messages_line", "lane_id", "seq", unique=True),
+        Index("ix_gw_messages_key", "lane_id", "sender", "key", unique=True, **only("key IS NOT NULL")),
+        Index("ix_gw_messages_due", "queue", "state", "due_at", **only("due_at IS NOT NULL")),
+        Index(
+            "ix_gw_messages_aside",
+            *("queue", "state", "id"),
+            **only("state = 'dead' OR state = 'held' OR state = 'scheduled'"),
+        ),
+        Index(
+            "ix_gw_messages_addressed",
+            "queue",
+            "id",
+            **only((column("addressed", Boolean) == true()) & (column("state") == "queued")),
+        ),
+    )
+
+    id: Mapped[str] = clear(primary_key=True)
+    lane_id: Mapped[int] = mapped_column(ForeignKey(LaneRow.id), primary_key=True)
+    queue: Mapped[str] = clear()
+    seq: Mapped[int | None]
+    state: Mapped[str] = clear()
+    sender: Mapped[str] = clear()  # Empty for none, since a unique index takes NULLs to differ.
+    key: Mapped[str | None] = clear()
+    size: Mapped[int]
+    created_at: Mapped[int]
+    not_before: Mapped[int | None]
+    ttl: Mapped[int | None]
+    # Scheduled: when it joins its lane. Queued or held: when it expires. Dead: when it died.
+    # Otherwise: when its key is forgotten.
+    due_at: Mapped[int | None]
+    at_most_once: Mapped[bool]
+    addressed: Mapped[bool]
+    # Attempts that have ended. The lane's lease stands for the current one, so a claim writes no message.
+    attempts: Mapped[int] = mapped_column(server_default=_ZERO)
+    lapses: Mapped[int] = mapped_column(server_default=_ZERO)
+    uncertain: Mapped[bool] = mapped_column(server_default=false())
+    reason: Mapped[str | None] = clear()
+    error: Mapped[bytes | None] = sealed(*_MESSAGE)
+    progress: Mapped[bytes | None] = sealed(*_MESSAGE)
+    payload: Mapped[bytes | None] = sealed(*_MESSAGE)
+
+
+class UnacknowledgedRow(Base):
+    """An inbound message that the platform has yet to hear about. It outlives the message's row."""
+
+    __tablename__ = "gw_unacknowledged"
+
+    id: Mapped[str] = clear(primary_key=True)
+    lane: Mapped[str] = clear()
+    sender: Mapped[str] = clear()
+    key: Mapped[str | None] = clear()
+
+
+class DedupRow(Base):
+    __tablename__ = "gw_dedup"
+    __table_args__ = (
+        Index("ix_gw_dedup_order", "namespace", "seq"),
+        Index("ix_gw_dedup_expires_at", "expires_at"),
+    )
+
+    digest: Mapped[str] = clear(primary_key=True)
+    namespace: Mapped[str] = clear()
+    seq: Mapped[int]
+    expires_at: Mapped[int]
+    value: Mapped[bytes | None] = sealed("namespace", "digest")
+
+
+class StateRow(Base):
+    """A deleted key keeps its row, with no value, so that its revision never starts over."""
+
+    __tablename__ = "gw_state"
+    __table_args__ = (CheckConstraint("revision > 0", name="revision"),)
+
+    key: Mapped[str] = clear(primary_key=True)
+    revision: Mapped[int]
+    value: Mapped[bytes | None] = sealed("key")
+
+
+class EventRow(Base):
+    """`seq` is NULL only until the commit. `agent_seq` stays NULL while the agent may not see the event."""
+
+    __tablename__ = "gw_events"
+    __table_args__ = (
+        CheckConstraint("NOT human_only OR agent_seq IS NULL", name="view"),
+        Index("ix_gw_events_created_at", "created_at"),
+        Index("ix_gw_events_withheld", "group_id", **only("agent_seq IS NULL AND group_id IS NOT NULL")),
+    )
+
+    arrival: Mapped[int] = mapped_column(Serial, primary_key=True)
+    id: Mapped[str] = clear(unique=True)
+    seq: Mapped[int | None] = mapped_column(unique=True)
+    agent_seq: Mapped[int | None] = mapped_column(unique=True)
+    type: Mapped[str] = clear()
+    group_id: Mapped[str | None] = clear()
+    human_only: Mapped[bool]
+    created_at: Mapped[int]
+    data: Mapped[bytes] = sealed("id", "type", "group_id")
+
+
+class HiddenGroupRow(Base):
+    __tablename__ = "gw_event_hidden_groups"
+
+    group_id: Mapped[str] = clear(primary_key=True)
+
+
+class EventConsumerRow(Base):
+    __tablename__ = "gw_event_consumers"
+
+    name: Mapped[str] = clear(primary_key=True)
+
+
+class OwedEventRow(Base):
+    """An event that a consumer has not acknowledged."""
+
+    __tablename__ = "gw_events_owed"
+    __table_args__ = (
+        Index("ix_gw_events_owed_event", "agent_seq"),
+        Index("ix_gw_events_owed_group", "consumer", "group_id", "agent_seq"),
+    )
+
+    consumer: Mapped[str] = clear(ForeignKey(EventConsumerRow.name, ondelete="CASCADE"), primary_key=True)
+    agent_seq: Mapped[int] = mapped_column(ForeignKey(EventRow.agent_seq, ondelete="CASCADE"), primary_key=True)
+    group_id: Mapped[str | None] = clear()

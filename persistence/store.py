@@ -1,0 +1,173 @@
+"""The way in."""
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from datetime import datetime, timedelta
+from typing import Self, TypeVar
+
+from sqlalchemy import URL, Connection
+from sqlalchemy.orm import Session
+
+from persistence.core import joined, opening
+from persistence.core.clock import duration, new_id
+from persistence.core.inputs import Id, Value, identifier, number
+from persistence.core.keys import Keys
+from persistence.core.retention import MaintenanceReport, run_rules
+from persistence.core.runner import Runner
+from persistence.core.signals import Signals
+from persistence.core.transaction import Context, Transaction
+from persistence.core.transactor import Transactor
+from persistence.dialects import Target, open_database
+from persistence.errors import InvalidInput
+from persistence.messaging import numbering
+from persistence.messaging.events import View
+from persistence.messaging.policies import DedupPolicy, EventPolicy, InboxPolicy, OutboxPolicy, Policies
+from persistence.messaging.records import Event
+from persistence.sealing.keyring import Keyring
+from persistence.unit_of_work import UnitOfWork, retention_rules
+
+T = TypeVar("T")
+P = TypeVar("P", bound=Value)
+_FOLLOW_POLL_SECONDS = 1
+_LONGEST_WAIT_SECONDS = 86_400  # Both databases hold a wait in 32 bits of milliseconds.
+
+
+class Store:
+    """An open database. One store serves all threads and tasks of a process."""
+
+    def __init__(self, transactor: Transactor, policies: Policies) -> None:
+        database = transactor.database
+        self.closed = False
+        self._transactor = transactor
+        self._policies = policies
+        self._signals = transactor.context.signals
+        self._reader = Runner(transactor, database.readers, readonly=True)
+        self._writer = self._urgent_writer = Runner(transactor, database.writers)
+        if database.urgent_writers is not database.writers:
+            self._urgent_writer = Runner(transactor, database.urgent_writers)
+
+    @classmethod
+    def open(
+        cls,
+        target: Target | None = None,
+        *,
+        keyring: Keyring | None = None,
+        migrate: bool = False,
+        clock: Callable[[], datetime] | None = None,
+        ids: Callable[[], Id] | None = None,
+        busy_timeout: timedelta = timedelta(seconds=5),
+        outbox: OutboxPolicy | None = None,
+        inbox: InboxPolicy | None = None,
+        events: EventPolicy | None = None,
+        dedup: DedupPolicy | None = None,
+    ) -> Self:
+        """Open the database at a path, a URL or an `Engine`; by default at `PERSISTENCE_URL`.
+
+        An empty database gets the schema, and an older one is upgraded only with `migrate`.
+        """
+        policies = Policies(
+            _policy(outbox, OutboxPolicy),
+            _policy(inbox, InboxPolicy),
+            _policy(events, EventPolicy),
+            _policy(dedup, DedupPolicy),
+        )
+        if keyring is None:
+            keyring = Keyring.from_env()
+        elif not isinstance(keyring, Keyring):
+            raise InvalidInput("keyring must be a Keyring, such as Keyring.from_file(path).")
+        if not all(source is None or callable(source) for source in (clock, ids)):
+            raise InvalidInput("clock and ids must be functions that take no argument.")
+        id_source = new_id if ids is None else lambda: identifier(ids(), "The id source's result")
+        timeout = min(duration(busy_timeout, "busy_timeout") / 1e6, _LONGEST_WAIT_SECONDS)
+        with ExitStack() as on_failure:
+            database = open_database(target, timeout)
+            on_failure.callback(database.close)
+            transactor = Transactor(Context(database, Keys(keyring), Signals(database), clock, id_source))
+            opening.make_ready(transactor, migrate)
+            on_failure.pop_all()
+        return cls(transactor, policies)
+
+    @property
+    def url(self) -> URL:
+        """Where the database is. It prints without the password."""
+        return self._transactor.database.url
+
+    def close(self) -> None:
+        """Finish the functions that are waiting, then close the connections."""
+        self.closed = True
+        for runner in (self._writer, self._urgent_writer, self._reader):
+            runner.close()
+        self._signals.close()
+        self._transactor.database.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Store({self.url.set(query={})!r})"  # A query can hold a password too.
+
+    def unit_of_work(self) -> AbstractContextManager[UnitOfWork]:
+        """Commits on a clean exit, and rolls back otherwise."""
+        return self._unit(self._transactor.unit())
+
+    def read(self) -> AbstractContextManager[UnitOfWork]:
+        """One snapshot, which takes no write lock."""
+        return self._unit(self._transactor.unit(readonly=True))
+
+    def join(self, session: Session | Connection) -> AbstractContextManager[UnitOfWork]:
+        """A unit inside the application's transaction. It commits and rolls back with that."""
+        return self._unit(joined.join(self._transactor, session))
+
+    def run(self, function: Callable[[UnitOfWork], T]) -> T:
+        """Run `function(uow)` as a unit of work, and return its result once the commit is durable.
+
+        It may run more than once, so effects outside the database belong in `uow.after_commit`.
+        """
+        return self._writer.run(self._on_unit(function))
+
+    async def arun(self, function: Callable[[UnitOfWork], T]) -> T:
+        """Like `run`, on another thread. If it is cancelled, the function ran wholly or not at all."""
+        return await self._writer.arun(self._on_unit(function))
+
+    async def aread(self, function: Callable[[UnitOfWork], T]) -> T:
+        """Run `function(uow)` in a read unit, on another thread."""
+        return await self._reader.arun(self._on_unit(function))
+
+    async def follow(self, after: int = 0, *, view: View = "human") -> AsyncIterator[Event]:
+        """Yield the events after a number, and then each new one as it commits."""
+        with self._signals.listening(numbering.TOPIC) as alarm:
+            while True:
+                alarm.clear()
+                page = await self.aread(lambda uow: uow.events.read(after, view=view))  # noqa: B023
+                for event in page.items:
+                    after = event.seq
+                    yield event
+                if not page.items:
+                    await alarm.wait(_FOLLOW_POLL_SECONDS)
+
+    def maintain(self, *, rows: int = 50_000, time: timedelta = timedelta(seconds=2)) -> MaintenanceReport:
+        """One bounded pass of retention, in short transactions. Any number of processes may call it."""
+        budget = number(rows, "rows"), duration(time, "time", zero=True) / 1e6
+        report = run_rules(retention_rules(self._policies), self._writer.run, *budget)
+        self._transactor.database.checkpoint()
+        return report
+
+    def _on_unit(self, function: Callable[[UnitOfWork], T]) -> Callable[[Transaction], T]:
+        if not callable(function):
+            raise InvalidInput("Pass a function that takes the unit of work, such as lambda uow: ...")
+        policies = self._policies
+        return lambda tx: function(UnitOfWork(tx, policies))
+
+    @contextmanager
+    def _unit(self, transaction: AbstractContextManager[Transaction]) -> Iterator[UnitOfWork]:
+        with transaction as tx:
+            yield UnitOfWork(tx, self._policies)
+
+
+def _policy(given: P | None, kind: type[P]) -> P:
+    if given is not None and not isinstance(given, kind):
+        raise InvalidInput(f"Expected {kind.__name__}(...), not {type(given).__name__}.")
+    return given or kind()
