@@ -28,6 +28,11 @@ def available():
     return bool(os.environ.get(VARIABLE) or find_binaries())
 
 
+def unprivileged_user():
+    """Whom to run a server as, since they refuse to run as root."""
+    return "nobody" if os.geteuid() == 0 else None
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -58,8 +63,7 @@ class Throwaway(Server):
         password, port = secrets.token_hex(12), free_port()
         super().__init__(URL.create("postgresql", "gateway", password, "127.0.0.1", port, "postgres"))
         self._folder = folder
-        # PostgreSQL refuses to run as root.
-        self._user = "nobody" if os.geteuid() == 0 else None
+        self._user = unprivileged_user()
         (folder / "password").write_text(password)
         if self._user:
             for path in (folder, folder / "password"):

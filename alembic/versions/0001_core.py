@@ -59,10 +59,7 @@ def upgrade() -> None:
     )
     op.create_index("ix_gw_events_created_at", "gw_events", ["created_at"])
     op.create_index(
-        "ix_gw_events_withheld",
-        "gw_events",
-        ["group_id"],
-        **only("agent_seq IS NULL AND group_id IS NOT NULL"),
+        "ix_gw_events_withheld", "gw_events", ["group_id"], **only("agent_seq IS NULL AND group_id IS NOT NULL")
     )
     op.create_table(
         "gw_keys",
@@ -93,9 +90,8 @@ def upgrade() -> None:
         sa.CheckConstraint("(token IS NULL) = (leased_to IS NULL)", name=op.f("ck_gw_lanes_lease")),
         sa.CheckConstraint("depth >= 0 AND outside >= 0 AND size >= 0", name=op.f("ck_gw_lanes_totals")),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_gw_lanes")),
-        sa.UniqueConstraint("queue", "consumer", "name", name=op.f("uq_gw_lanes_queue_consumer_name")),
+        sa.UniqueConstraint("name", "consumer", "queue", name=op.f("uq_gw_lanes_name_consumer_queue")),
     )
-    op.create_index("ix_gw_lanes_outside", "gw_lanes", ["queue"], **only("outside > 0"))
     op.create_index(
         "ix_gw_lanes_ready",
         "gw_lanes",
@@ -136,16 +132,10 @@ def upgrade() -> None:
         sa.Column("agent_seq", sa.BigInteger(), nullable=False),
         sa.Column("group_id", Identifier),
         sa.ForeignKeyConstraint(
-            ["agent_seq"],
-            ["gw_events.agent_seq"],
-            name=op.f("fk_gw_events_owed_agent_seq"),
-            ondelete="CASCADE",
+            ["agent_seq"], ["gw_events.agent_seq"], name=op.f("fk_gw_events_owed_agent_seq"), ondelete="CASCADE"
         ),
         sa.ForeignKeyConstraint(
-            ["consumer"],
-            ["gw_event_consumers.name"],
-            name=op.f("fk_gw_events_owed_consumer"),
-            ondelete="CASCADE",
+            ["consumer"], ["gw_event_consumers.name"], name=op.f("fk_gw_events_owed_consumer"), ondelete="CASCADE"
         ),
         sa.PrimaryKeyConstraint("consumer", "agent_seq", name=op.f("pk_gw_events_owed")),
     )
@@ -154,8 +144,10 @@ def upgrade() -> None:
     op.create_table(
         "gw_messages",
         sa.Column("id", Identifier, nullable=False),
-        sa.Column("lane_id", Serial, nullable=False),
+        sa.Column("consumer", Identifier, nullable=False),
         sa.Column("queue", Identifier, nullable=False),
+        sa.Column("lane", Identifier, nullable=False),
+        sa.Column("lane_id", Serial),
         sa.Column("seq", sa.BigInteger()),
         sa.Column("state", Identifier, nullable=False),
         sa.Column("sender", Identifier, nullable=False),
@@ -175,18 +167,15 @@ def upgrade() -> None:
         sa.Column("progress", sa.LargeBinary()),
         sa.Column("payload", sa.LargeBinary()),
         sa.CheckConstraint(
-            "CASE WHEN state = 'queued' THEN payload IS NOT NULL AND seq IS NOT NULL"
-            " WHEN state = 'held' OR state = 'scheduled' THEN payload IS NOT NULL AND seq IS NULL"
-            " WHEN state = 'dead' THEN reason IS NOT NULL ELSE payload IS NULL AND progress IS NULL END",
-            name=op.f("ck_gw_messages_shape"),
-        ),
-        sa.CheckConstraint(
-            "state = 'queued' OR state = 'acked' OR state = 'held' OR state = 'scheduled'"
-            " OR state = 'dead' OR state = 'cancelled' OR state = 'dropped' OR state = 'discarded'",
+            "CASE WHEN state = 'queued' THEN (lane_id + seq) IS NOT NULL AND payload IS NOT NULL"
+            " WHEN state = 'held' OR state = 'scheduled' THEN lane_id IS NOT NULL AND payload IS NOT NULL"
+            " WHEN state = 'dead' THEN lane_id IS NULL AND reason IS NOT NULL"
+            " WHEN state = 'acked' OR state = 'cancelled' OR state = 'dropped' OR state = 'discarded'"
+            " THEN lane_id IS NULL AND payload IS NULL ELSE false END",
             name=op.f("ck_gw_messages_state"),
         ),
         sa.ForeignKeyConstraint(["lane_id"], ["gw_lanes.id"], name=op.f("fk_gw_messages_lane_id")),
-        sa.PrimaryKeyConstraint("id", "lane_id", name=op.f("pk_gw_messages")),
+        sa.PrimaryKeyConstraint("id", "consumer", name=op.f("pk_gw_messages")),
     )
     op.create_index(
         "ix_gw_messages_addressed",
@@ -204,11 +193,13 @@ def upgrade() -> None:
     op.create_index(
         "ix_gw_messages_key",
         "gw_messages",
-        ["lane_id", "sender", "key"],
+        ["key", "lane", "sender", "consumer", "queue"],
         unique=True,
         **only("key IS NOT NULL"),
     )
-    op.create_index("ix_gw_messages_line", "gw_messages", ["lane_id", "seq"], unique=True)
+    op.create_index(
+        "ix_gw_messages_line", "gw_messages", ["lane_id", "seq"], unique=True, **only("lane_id IS NOT NULL")
+    )
 
 
 def downgrade() -> None:

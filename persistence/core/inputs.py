@@ -1,12 +1,13 @@
 """Checks on ids and numbers, and the bases of the values that go in and out."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from persistence.errors import InvalidInput
 
 Id = str | int
+_set = object.__setattr__
 LONGEST_ID = 512
 LARGEST_NUMBER = (1 << 62) - 1
 
@@ -53,6 +54,16 @@ class Record(BaseModel):
     """A value that a repository returns. Fields that hold content are declared with `repr=False`."""
 
     model_config = ConfigDict(frozen=True, defer_build=True, hide_input_in_errors=True)
+
+    @classmethod
+    def trusted(cls, fields: dict[str, Any]) -> Self:
+        """A record from all of its fields, unchecked. For the paths that every message takes."""
+        record = object.__new__(cls)
+        _set(record, "__dict__", fields)
+        _set(record, "__pydantic_fields_set__", set(fields))
+        _set(record, "__pydantic_extra__", None)
+        _set(record, "__pydantic_private__", None)
+        return record
 
 
 class Value(Record):

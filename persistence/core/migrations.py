@@ -68,7 +68,7 @@ def _run(connection: Connection, metadata: MetaData) -> None:
     context.run_migrations()
 
 
-def _record_checksum(ctx: MigrationContext, step: MigrationInfo, **_: Any) -> None:
+def _record_checksum(ctx: MigrationContext, step: MigrationInfo, heads: object, run_args: object) -> None:
     revision = step.up_revision_id
     if step.is_stamp or revision is None:
         return

@@ -38,13 +38,24 @@ def encode(value: object) -> bytes:
 def decode(data: bytes) -> Any:
     try:
         if data[0]:
-            return from_json(data, cache_strings="keys")
+            return from_json(data, cache_strings=False)
         _, text, *huge = data.decode(errors="surrogatepass").split("\0")
         huge.reverse()
         return json.loads(text, parse_constant=lambda _: int(huge.pop(), 16))
     except (ValueError, IndexError, RecursionError):
         pass  # These errors carry the content.
     raise Unreadable("A stored value opens but is not valid JSON. Restore it from a backup.")
+
+
+def same(one: bytes, other: bytes) -> bool:
+    """Whether two payloads are equal but for the order of keys. Unlike in Python, 1, 1.0 and true differ."""
+    return one == other or (len(one) == len(other) and encode(_sorted(decode(one))) == encode(_sorted(decode(other))))
+
+
+def _sorted(value: object) -> object:
+    if isinstance(value, dict):
+        return {key: _sorted(value[key]) for key in sorted(value)}
+    return [_sorted(item) for item in value] if isinstance(value, list) else value
 
 
 class _Walk:
@@ -56,11 +67,12 @@ class _Walk:
         self.room = LARGEST
         self.huge: list[int] = []
 
-    def plain(self, value: object, levels: int) -> object:
-        self.room -= len(value) + 2 if isinstance(value, str) else 1
+    def plain(self, value: Any, levels: int) -> object:
+        is_text = isinstance(value, str)
+        self.room -= len(value) + 2 if is_text else 1
         if self.room < 0:
             raise _too_large()
-        if isinstance(value, str) or value is None:
+        if is_text or value is None:
             return value
         if isinstance(value, int):
             self.room -= value.bit_length() >> 2

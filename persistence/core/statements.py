@@ -6,26 +6,36 @@ A function becomes a statement, and its annotations give the types of the parame
     def lane_named(queue: Str, name: Str) -> Executable:
         return select(LaneRow.id).where(LaneRow.queue == queue, LaneRow.name == name)
 
-The same statement serves a batch: on PostgreSQL its leading parameters become the columns of an array.
+The same statement serves a batch: its leading parameters then become the columns of a table of arguments.
 """
 
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
-from sqlalchemy import BigInteger, BindParameter, Boolean, ColumnElement, Executable, LargeBinary, Text
+from sqlalchemy import (
+    BigInteger,
+    BindParameter,
+    Boolean,
+    ColumnElement,
+    Executable,
+    LargeBinary,
+    Select,
+    Text,
+    bindparam,
+)
 from sqlalchemy.engine import Dialect
+from sqlalchemy.types import TypeEngine
 
 from persistence.dialects.base import Database
 from persistence.dialects.link import Link, Plan, Row
+
+Query: TypeAlias = "Select[*tuple[Any, ...]]"
 
 Str = Annotated[ColumnElement[str], Text()]
 Int = Annotated[ColumnElement[int], BigInteger()]
 Bool = Annotated[ColumnElement[bool], Boolean()]
 Blob = Annotated[ColumnElement[bytes], LargeBinary()]
-
-# SQLAlchemy reserves the names of columns for parameters of its own.
-_PREFIX = "arg_"
 
 
 class Statement:
@@ -35,34 +45,42 @@ class Statement:
         self._build = build
         hints = {name: hint for name, hint in build.__annotations__.items() if name != "return"}
         self._takes_database = hints.pop("db", None) is not None
-        self._types = {_PREFIX + name: hint.__metadata__[0] for name, hint in hints.items()}
-        self._plans: dict[tuple[str, int], Plan] = {}
-        self.writes = False
+        self._types = [hint.__metadata__[0] for hint in hints.values()]
+        self._plans: dict[tuple[str, int, int], Plan] = {}
 
-    def plan(self, database: Database, link: Link, arrays: int = 0) -> Plan:
-        """The compiled form in which the first `arrays` parameters are arrays."""
-        key = link.style_name, arrays
-        if key not in self._plans:
-            self._plans[key] = self._compile(database, link.style, arrays)
-        return self._plans[key]
+    def plan(self, database: Database, link: Link, shape: int = 0, width: int = 0) -> Plan:
+        """The compiled form. With a shape, the first `width` parameters come from a piece of a batch."""
+        key = link.style_name, shape, width
+        try:
+            return self._plans[key]
+        except KeyError:
+            pass
+        return self._plans.setdefault(key, self._compile(database, link.style, shape, width if shape else 0))
 
-    def _compile(self, database: Database, style: Dialect, arrays: int) -> Plan:
-        names = list(self._types)
-        parameters = database.parameters(self._types, names[:arrays]).values()
+    def _compile(self, database: Database, style: Dialect, shape: int, width: int) -> Plan:
+        positions: dict[str, int] = {}
+
+        def bind(type_: TypeEngine[Any]) -> BindParameter[Any]:
+            name = f"argument_{len(positions)}"
+            positions[name] = len(positions)
+            return bindparam(name, type_=type_)
+
+        parameters: list[Any] = database.batch_table(self._types[:width], shape, bind) if shape else []
+        parameters += [database.typed(bind(type_)) for type_ in self._types[width:]]
         construct: Any = self._build(database, *parameters) if self._takes_database else self._build(*parameters)
-        self.writes = construct.is_dml or construct._for_update_arg is not None
+        writes = construct.is_dml or construct._for_update_arg is not None
 
         class Compiler(style.statement_compiler):  # type: ignore[misc,name-defined]
             def visit_bindparam(self, bind: BindParameter[Any], **options: Any) -> Any:
                 # The builder's constants become literals, which a partial index needs to be chosen.
-                return super().visit_bindparam(bind, **{**options, "literal_binds": bind.key not in names})
+                return super().visit_bindparam(bind, **{**options, "literal_binds": bind.key not in positions})
 
         compiled = Compiler(style, construct)
         if not style.positional:
-            return Plan(str(compiled), lambda call: dict(zip(names, call, strict=True)))
+            return Plan(str(compiled), lambda arguments: dict(zip(positions, arguments, strict=True)), (), writes)
         order = compiled.positiontup
         types = [compiled.binds[name].type for name in order]
-        return Plan(str(compiled), _picker([names.index(name) for name in order]), types)
+        return Plan(str(compiled), _picker([positions[name] for name in order]), types, writes)
 
 
 def _picker(positions: Sequence[int]) -> Callable[[Row], Row]:

@@ -32,10 +32,7 @@ def clear(*args: Any, **options: Any) -> MappedColumn[Any]:
 
 
 def sealed(*bound_to: str) -> MappedColumn[Any]:
-    """A sealed column, whose values open only in the row that these columns identify.
-
-    `lane_id.name` is the column `name` of the row that the foreign key `lane_id` refers to.
-    """
+    """A sealed column, whose values open only in the row that these columns identify. NULL counts as empty."""
     return mapped_column(info={"bound_to": bound_to})
 
 

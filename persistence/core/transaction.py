@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import chain
 from typing import Any, TypeVar
 
 from sqlalchemy import Executable, select
@@ -19,15 +20,12 @@ from persistence.core.session import UnitSession
 from persistence.core.signals import Signals
 from persistence.core.statements import Statement
 from persistence.dialects.base import Database
-from persistence.dialects.link import Calls, Link, Plan, Row
+from persistence.dialects.link import Link, Plan, Row
 from persistence.errors import InvalidInput, PersistenceError
 from persistence.sealing.cipher import Sealer
 
 T = TypeVar("T")
 log = logging.getLogger("persistence")
-
-# Rows in one array statement: few enough that the largest payloads stay below PostgreSQL's 1 GB.
-_CHUNK = 120
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +46,7 @@ class Commit:
     sealer: Sealer | None = None
     server_clock: int | None = None  # Minus the monotonic clock.
     clock_known: bool = False
-    last_steps: dict[str, Callable[["Transaction"], None]] = field(default_factory=dict)
+    last_steps: dict[str, Callable[["Transaction"], object]] = field(default_factory=dict)
     topics: set[str] = field(default_factory=set)
     local_topics: set[str] = field(default_factory=set)
 
@@ -67,58 +65,63 @@ class Transaction:
         self._savepoints = 0
 
     def rows(self, statement: Statement, *arguments: Any) -> list[Row]:
-        return self._run(self.link.fetch, statement, (arguments,))
+        return self._run(self.link.fetch, statement, arguments)
 
     def value(self, statement: Statement, *arguments: Any) -> Any:
         """The first column of the first row, or None."""
-        rows = self._run(self.link.fetch, statement, (arguments,))
+        rows = self._run(self.link.fetch, statement, arguments)
         return rows[0][0] if rows else None
 
     def change(self, statement: Statement, *arguments: Any) -> int:
-        return self._run(self.link.change, statement, (arguments,))
+        return self._run(self.link.change, statement, arguments)
 
     def rows_each(self, statement: Statement, batch: Sequence[Row], *shared: Any) -> list[Row]:
         """Run a statement for each tuple of a batch, with `shared` as its remaining arguments."""
-        return self._run(self.link.fetch, statement, *self._spread(batch, shared)) if batch else []
+        pieces = self._run_each(self.link.fetch, statement, batch, shared)
+        return pieces[0] if len(pieces) == 1 else list(chain.from_iterable(pieces))
 
     def change_each(self, statement: Statement, batch: Sequence[Row], *shared: Any) -> int:
-        return self._run(self.link.change, statement, *self._spread(batch, shared)) if batch else 0
+        return sum(self._run_each(self.link.change, statement, batch, shared))
 
     def send_each(self, statement: Statement, batch: Sequence[Row], *shared: Any) -> None:
-        """A change that may travel with the next statement.
+        """A change that need not be waited for.
 
         Use it on rows that are locked already, or where the same call goes on to a statement that waits.
         """
-        if batch:
-            action = self.link.send if self._session is None else self.link.change
-            self._run(action, statement, *self._spread(batch, shared))
+        self._run_each(self.link.send if self._session is None else self.link.change, statement, batch, shared)
 
     def lock(self, name: str) -> None:
         """Exclude others who lock this name, for a rule that has no row to lock."""
         self.check(writing=True)
         self.link.guard(self.context.database.lock, self.link, name)
 
-    def _spread(self, batch: Sequence[Row], shared: Row) -> tuple[Calls, int]:
-        if len(batch) == 1 or not self.context.database.has_arrays:
-            return [row + shared for row in batch] if shared else batch, 0
-        chunks = (batch[start : start + _CHUNK] for start in range(0, len(batch), _CHUNK))
-        return [(*map(list, zip(*chunk, strict=True)), *shared) for chunk in chunks], len(batch[0])
+    def _run_each(
+        self, action: Callable[[Plan, Row], T], statement: Statement, batch: Sequence[Row], shared: Row
+    ) -> list[T]:
+        if len(batch) == 1:
+            return [self._run(action, statement, batch[0] + shared)]
+        if not batch:
+            return []
+        pieces = self.context.database.split(batch)
+        return [self._run(action, statement, piece + shared, shape, len(batch[0])) for shape, piece in pieces]
 
-    def _run(self, action: Callable[[Plan, Calls], T], statement: Statement, calls: Calls, arrays: int = 0) -> T:
+    def _run(
+        self, action: Callable[[Plan, Row], T], statement: Statement, arguments: Row, shape: int = 0, width: int = 0
+    ) -> T:
         link = self.link
-        plan = statement.plan(self.context.database, link, arrays)
+        plan = statement.plan(self.context.database, link, shape, width)
         if self.finished or self.readonly or link.failure:
-            self.check(statement.writes)
+            self.check(plan.writes)
         if self._session is not None:
             self._session.flush()
-        return link.guard(action, plan, calls)
+        return link.guard(action, plan, arguments)
 
     def check(self, writing: bool = False) -> None:
         """Raise if the unit cannot be used."""
         if self.finished:
             raise InvalidInput("This unit of work has ended. Open a new one.")
         if writing and self.readonly:
-            raise InvalidInput("A read unit cannot write. Use store.unit_of_work() or store.run().")
+            raise _read_only()
         if failure := self.link.failure:
             raise type(failure)(f"This unit of work failed earlier and cannot go on. {failure}")
 
@@ -140,11 +143,14 @@ class Transaction:
     def prepare_to_write(self) -> None:
         self.commit.sealer = self.context.keys.sealer_for(self)
 
-    def seal(self, plain: bytes, place: bytes) -> bytes:
+    @property
+    def sealer(self) -> Sealer:
         if self.commit.sealer is None:
-            self.check(writing=True)
-            raise AssertionError("prepare_to_write was not called")
-        return self.commit.sealer.seal(plain, place)
+            raise _read_only()
+        return self.commit.sealer
+
+    def seal(self, plain: bytes, place: bytes) -> bytes:
+        return self.sealer.seal(plain, place)
 
     def open(self, sealed: bytes, place: bytes) -> bytes:
         return self.context.keys.open(self, sealed, place)
@@ -218,6 +224,10 @@ class Transaction:
     def take_last_steps(self) -> None:
         for step in self.commit.last_steps.values():
             step(self)
+
+
+def _read_only() -> InvalidInput:
+    return InvalidInput("A read unit cannot write. Use store.unit_of_work() or store.run().")
 
 
 def run_callbacks(callbacks: list[Callable[[], object]]) -> None:

@@ -41,10 +41,8 @@ def prepare_engine(engine: Any) -> None:
 def _parse(text: str) -> URL:
     try:
         url = make_url(text.strip())
-        if url.get_backend_name() == "sqlite":
-            sound = "?" not in text
-        else:  # After a bare @, the rest of the password would be taken for the host, and shown in errors.
-            sound = "@" not in f"{url.host}{url.database}"
+        # SQLite's options would be ignored. After a bare @, the rest of a password would show as the host.
+        sound = "?" not in text if url.get_backend_name() == "sqlite" else "@" not in f"{url.host}{url.database}"
     except (ArgumentError, ValueError):
         sound = False
     if not sound:

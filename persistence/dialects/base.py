@@ -1,18 +1,29 @@
 """What the rest of the library may ask of a database, whichever it is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from threading import Event
 from time import monotonic
 from typing import Any, ClassVar, TypeVar
 
-from sqlalchemy import URL, ColumnElement, Connection, Engine, NullPool, create_engine, event, select, true
+from sqlalchemy import (
+    URL,
+    BindParameter,
+    ColumnElement,
+    Connection,
+    Engine,
+    NullPool,
+    create_engine,
+    event,
+    select,
+    true,
+)
 from sqlalchemy.dialects.postgresql import Insert
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.types import TypeEngine
 
-from persistence.dialects.link import Link
+from persistence.dialects.link import Link, Row
 from persistence.dialects.pool import Pool
 from persistence.errors import PersistenceError
 from persistence.forks import ForkAware
@@ -28,8 +39,6 @@ class Database(ForkAware, ABC):
 
     # Whether one writer holds the whole database, so that waiting writers do best to share a commit.
     one_writer: ClassVar[bool]
-    # Whether a batch travels as arrays in one statement, rather than as one call a row.
-    has_arrays: ClassVar[bool]
 
     writers: Pool
     # For a worker's bookkeeping, which must not queue behind writers that wait for row locks.
@@ -54,16 +63,27 @@ class Database(ForkAware, ABC):
     def insert(table: Any) -> Insert:
         """An INSERT that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
 
-    def insert_each(self, table: Any, values: Mapping[str, Any], *where: Any, order_by: Any = None) -> Insert:
+    def insert_each(self, table: Any, values: Mapping[str, Any], *where: Any) -> Insert:
         """An INSERT that also serves a batch, and whose values may come from other tables."""
         # Without a WHERE, SQLite would read the ON of ON CONFLICT as the start of a join condition.
-        source = select(*values.values()).where(true(), *where)
-        return self.insert(table).from_select(list(values), source.order_by(order_by if self.has_arrays else None))
+        return self.insert(table).from_select(list(values), select(*values.values()).where(*where or [true()]))
 
     @staticmethod
     @abstractmethod
-    def parameters(types: Mapping[str, TypeEngine[Any]], arrays: Collection[str]) -> dict[str, ColumnElement[Any]]:
-        """An expression for each parameter. Those named in `arrays` are the columns of one table."""
+    def split(batch: Sequence[Row]) -> Iterator[tuple[int, Row]]:
+        """Cut a batch into pieces, each a shape and the arguments for it. Shape 0 is a single row."""
+
+    @staticmethod
+    @abstractmethod
+    def batch_table(
+        types: Sequence[TypeEngine[Any]], shape: int, bind: Callable[[TypeEngine[Any]], BindParameter[Any]]
+    ) -> list[ColumnElement[Any]]:
+        """The columns of a table that holds a piece. It calls `bind` for each argument, in their order."""
+
+    @staticmethod
+    @abstractmethod
+    def typed(parameter: BindParameter[Any]) -> ColumnElement[Any]:
+        """A parameter whose type the database knows wherever it stands."""
 
     @staticmethod
     @abstractmethod

@@ -12,7 +12,6 @@ from persistence.errors import PersistenceError
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
-Calls = Sequence[Row]
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -22,6 +21,7 @@ class Plan:
     sql: str
     pick: Callable[[Row], Any]
     types: Sequence[TypeEngine[Any]] = ()
+    writes: bool = False
 
 
 class Link:
@@ -35,21 +35,21 @@ class Link:
         self.style_name = f"{self.style.name}+{self.style.driver} {self.style.paramstyle}"
         # Why the open transaction may no longer commit.
         self.failure: PersistenceError | None = None
+        # Whether every transaction runs in one server session, which then keeps settings and statements.
+        self.owns_session = False
         self.closed = False
         self.reused = False
 
-    def fetch(self, plan: Plan, calls: Calls) -> list[Row]:
-        """Run the plan once for each call, and return all rows."""
-        run = self.connection.exec_driver_sql
-        return [tuple(row) for call in calls for row in run(plan.sql, plan.pick(call))]
+    def fetch(self, plan: Plan, arguments: Row) -> list[Row]:
+        return [tuple(row) for row in self.connection.exec_driver_sql(plan.sql, plan.pick(arguments))]
 
-    def change(self, plan: Plan, calls: Calls) -> int:
-        """Run the plan once for each call, and return the number of rows changed."""
-        return sum(self.connection.exec_driver_sql(plan.sql, plan.pick(call)).rowcount for call in calls)
+    def change(self, plan: Plan, arguments: Row) -> int:
+        """Returns the number of rows changed."""
+        return self.connection.exec_driver_sql(plan.sql, plan.pick(arguments)).rowcount
 
-    def send(self, plan: Plan, calls: Calls) -> object:
-        """Like `change`, but the work may travel with the next statement."""
-        return self.change(plan, calls)
+    def send(self, plan: Plan, arguments: Row) -> object:
+        """Like `change`, but without waiting for it, where the driver allows."""
+        return self.change(plan, arguments)
 
     def command(self, sql: str) -> list[Row]:
         """Run a statement that has no parameters."""
@@ -57,7 +57,7 @@ class Link:
         return [tuple(row) for row in result] if result.returns_rows else []
 
     def send_command(self, sql: str) -> object:
-        """Like `command`, but it may travel with the next statement."""
+        """Like `command`, but without waiting for it, where the driver allows."""
         return self.command(sql)
 
     def flush(self) -> None:

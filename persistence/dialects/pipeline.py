@@ -13,7 +13,7 @@ from sqlalchemy import ARRAY, Connection
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 from sqlalchemy.types import TypeEngine
 
-from persistence.dialects.link import Calls, Link, Plan, Row
+from persistence.dialects.link import Link, Plan, Row
 from persistence.errors import PersistenceError
 
 _STYLE = PGDialect_psycopg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
@@ -29,6 +29,7 @@ class _Prepared(NamedTuple):
     formats: list[int]
     dump_formats: list[PyFormat]
     adapter: Any
+    is_batch: bool
 
 
 class PipelineLink(Link):
@@ -46,68 +47,84 @@ class PipelineLink(Link):
         self._selector.register(self._socket, EVENT_READ)
         self._adapter = Transformer(self.driver)
         self._prepared: dict[Plan, _Prepared] = {}
-        self._queued: list[tuple[_Prepared, Any]] = []
-        # A pooler invents the process id, and may run each transaction on another server connection.
-        self.direct = False
-        self.direct = self.command("SELECT pg_backend_pid()") == [(self._pq.backend_pid,)]
+        self._unanswered = 0
+        # A pooler invents the process id, and may run each transaction in another session.
+        self.owns_session = self.command("SELECT pg_backend_pid()") == [(self._pq.backend_pid,)]
 
-    def send(self, plan: Plan, calls: Calls) -> _Prepared:
+    def send(self, plan: Plan, arguments: Row) -> _Prepared:
         prepared = self._prepared.get(plan) or self._prepare(plan)
-        dump, formats = prepared.adapter.dump_sequence, prepared.dump_formats
-        for call in calls:
-            self._queued.append((prepared, dump(plan.pick(call), formats)))
+        name, sql, oids, formats, dump_formats, adapter, is_batch = prepared
+        values = adapter.dump_sequence(plan.pick(arguments), dump_formats)
+        self._expect_result()
+        if name:
+            self._pq.send_query_prepared(name, values, formats, _BINARY)
+        else:
+            self._pq.send_query_params(sql, values, oids, formats, _BINARY)
+        if is_batch:  # Worth a write of its own: the server works on it while we prepare the next.
+            self._pq.flush()
         return prepared
 
-    def fetch(self, plan: Plan, calls: Calls) -> list[Row]:
-        first = len(self._queued)
-        adapter = self.send(plan, calls).adapter
-        return [row for result in self._exchange()[first:] for row in _rows(adapter, result)]
+    def fetch(self, plan: Plan, arguments: Row) -> list[Row]:
+        return _rows(self.send(plan, arguments).adapter, self._exchange()[-1])
 
-    def change(self, plan: Plan, calls: Calls) -> int:
-        first = len(self._queued)
-        self.send(plan, calls)
-        return sum(result.command_tuples or 0 for result in self._exchange()[first:])
+    def change(self, plan: Plan, arguments: Row) -> int:
+        self.send(plan, arguments)
+        return self._exchange()[-1].command_tuples or 0
 
     def send_command(self, sql: str) -> None:
-        self._queued.append((_Prepared(None, sql.encode(), [], [], [], None), None))
+        self._expect_result()
+        self._pq.send_query_params(sql.encode(), None, result_format=_BINARY)
 
     def command(self, sql: str) -> list[Row]:
         self.send_command(sql)
         return _rows(self._adapter, self._exchange()[-1])
 
     def flush(self) -> None:
-        if self._queued:
+        if self._unanswered:
             self._exchange()
+
+    def _expect_result(self) -> None:
+        if self.closed:
+            raise psycopg.OperationalError("the connection is closed")
+        if not self._unanswered:
+            self._pq.enter_pipeline_mode()
+        self._unanswered += 1
 
     def commit(self, *afterwards: str) -> None:
         self.send_command("COMMIT")
-        commit = len(self._queued)
+        commit = self._unanswered
         for sql in afterwards:
             self.send_command(sql)
         if self._exchange(checked=commit)[commit - 1].command_status != b"COMMIT":
             raise PersistenceError("A statement had failed, so nothing was written. Start a new unit of work.")
 
     def _rollback(self) -> None:
-        self._queued.clear()
+        self._discard_results()
         if self.closed or self._pq.transaction_status != pq.TransactionStatus.IDLE:
             self.command("ROLLBACK")
 
     def rollback_to(self, name: str) -> None:
-        self._queued.clear()
+        self._discard_results()
         super().rollback_to(name)
+
+    def _discard_results(self) -> None:
+        if self._unanswered:
+            self._exchange(checked=0)
 
     def _prepare(self, plan: Plan) -> _Prepared:
         oids = [self._oid(type_) for type_ in plan.types]
         adapter = Transformer(self.driver)
         adapter.set_dumper_types(oids, _BINARY)
         name, sql = None, plan.sql.encode()
-        if self.direct:
+        if self.owns_session:
+            self.flush()
             name = b"gw%d" % len(self._prepared)
             result = self._pq.prepare(name, sql, oids)
             if result.status == _ERROR:
                 raise error_from_result(result)
-        count = len(oids)
-        self._prepared[plan] = _Prepared(name, sql, oids, [_BINARY] * count, [PyFormat.BINARY] * count, adapter)
+        formats = [int(_BINARY)] * len(oids), [PyFormat.BINARY] * len(oids)
+        is_batch = any(isinstance(type_, ARRAY) for type_ in plan.types)
+        self._prepared[plan] = _Prepared(name, sql, oids, *formats, adapter, is_batch)
         return self._prepared[plan]
 
     def _oid(self, type_: TypeEngine[Any]) -> int:
@@ -117,17 +134,9 @@ class PipelineLink(Link):
         return types[_TYPE_NAMES[type_.python_type]].oid
 
     def _exchange(self, checked: int | None = None) -> list[PGresult]:
-        """Send what is queued and return one result for each. Raises the first error."""
-        if self.closed:
-            raise psycopg.OperationalError("the connection is closed")
-        queued, self._queued = self._queued, []
+        """Wait for one result for each statement that was sent. Raises the first error."""
+        self._unanswered = 0
         try:
-            self._pq.enter_pipeline_mode()
-            for (name, sql, oids, formats, _, _), values in queued:
-                if name:
-                    self._pq.send_query_prepared(name, values, formats, _BINARY)
-                else:
-                    self._pq.send_query_params(sql, values, oids, formats, _BINARY)
             self._pq.pipeline_sync()
             results = self._results()
             self._pq.exit_pipeline_mode()
@@ -147,7 +156,7 @@ class PipelineLink(Link):
                 selector.select()
                 libpq.consume_input()
             selector.modify(self._socket, EVENT_READ)
-        results = []
+        results: list[PGresult] = []
         while True:
             while libpq.is_busy():
                 selector.select()

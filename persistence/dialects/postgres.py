@@ -1,22 +1,24 @@
 """PostgreSQL: many writers, row locks, and LISTEN/NOTIFY."""
 
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Sequence
 from importlib.util import find_spec
 from threading import Event
 from typing import Any
 
-from sqlalchemy import ARRAY, URL, BigInteger, ColumnElement, Connection, Engine, bindparam, cast, func
+from sqlalchemy import ARRAY, URL, BigInteger, BindParameter, ColumnElement, Connection, Engine, cast, column, func
 from sqlalchemy.dialects.postgresql import Insert, insert
 from sqlalchemy.types import TypeEngine
 
 from persistence import errors
 from persistence.dialects.base import Database
-from persistence.dialects.link import Link, Plan
+from persistence.dialects.link import Link, Plan, Row
 from persistence.dialects.pool import busy
 
 _WRITERS = 10
 _URGENT_WRITERS = 4
+# Rows in one statement: few enough that the largest payloads stay below the limit of 1 GB.
+_PIECE = 120
 _CHANNEL = "gw_commits"
 _LOCK_SPACE = zlib.crc32(b"persistence") >> 1
 _CONNECT_DEFAULTS = {
@@ -37,12 +39,10 @@ _PLANNER = {
     "enable_mergejoin": "off",
     "jit": "off",
 }
-_DURABLE = "CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END"
 
 
 class Postgres(Database):
     one_writer = False
-    has_arrays = True
 
     def __init__(self, url: URL, source: Engine | None, timeout: float) -> None:
         if source is None:
@@ -54,10 +54,7 @@ class Postgres(Database):
         self.writers = self._pool(_WRITERS)
         self.urgent_writers = self._pool(_URGENT_WRITERS)
         self._lock_timeout = str(max(1, int(timeout * 1000)))
-        # Set for each transaction, not for the session, which a pooler would lend to others.
-        settings = {"lock_timeout": self._lock_timeout, **_PLANNER}
-        calls = ", ".join(f"set_config('{name}', '{value}', true)" for name, value in settings.items())
-        self._settings = Plan(f"SELECT {calls}, {_DURABLE}", tuple)
+        self._for_transaction = Plan(self._settings(local=True), tuple)
         self.watch_forks()
 
     @staticmethod
@@ -65,15 +62,21 @@ class Postgres(Database):
         return insert(table)
 
     @staticmethod
-    def parameters(types: Mapping[str, TypeEngine[Any]], arrays: Collection[str]) -> dict[str, ColumnElement[Any]]:
-        types = {name: ARRAY(type_) if name in arrays else type_ for name, type_ in types.items()}
-        bound: dict[str, ColumnElement[Any]] = {
-            name: cast(bindparam(name, type_=type_), type_) for name, type_ in types.items()
-        }
-        if arrays:
-            batch = func.unnest(*(bound[name] for name in arrays)).table_valued(*arrays).render_derived("batch")
-            bound |= {name: batch.c[name] for name in arrays}
-        return bound
+    def split(batch: Sequence[Row]) -> Iterator[tuple[int, Row]]:
+        for start in range(0, len(batch), _PIECE):
+            yield 1, tuple(map(list, zip(*batch[start : start + _PIECE], strict=True)))
+
+    @staticmethod
+    def batch_table(
+        types: Sequence[TypeEngine[Any]], shape: int, bind: Callable[[TypeEngine[Any]], BindParameter[Any]]
+    ) -> list[ColumnElement[Any]]:
+        arrays = [Postgres.typed(bind(ARRAY(type_))) for type_ in types]
+        columns = [column(f"column{number}", type_) for number, type_ in enumerate(types, 1)]
+        return list(func.unnest(*arrays).table_valued(*columns).render_derived("batch").c)
+
+    @staticmethod
+    def typed(parameter: BindParameter[Any]) -> ColumnElement[Any]:
+        return cast(parameter, parameter.type)
 
     @staticmethod
     def clock() -> ColumnElement[Any]:
@@ -132,15 +135,26 @@ class Postgres(Database):
         if encoding not in ("UTF8", "SQL_ASCII"):
             link.close()
             raise errors.StoreUnavailable(f"The database's encoding is {encoding}. Create it with UTF8.")
+        if link.owns_session:
+            link.command(self._settings(local=False))
         return link
 
+    def _settings(self, local: bool) -> str:
+        settings = {"lock_timeout": self._lock_timeout, **_PLANNER}
+        calls = ", ".join(f"set_config('{name}', '{value}', {local})" for name, value in settings.items())
+        return f"SELECT {calls}, {_durable(local)}"
+
+    def _begin(self, link: Link, mode: str) -> None:
+        link.send_command(f"BEGIN ISOLATION LEVEL {mode}")
+        if not link.owns_session:
+            link.send(self._for_transaction, ())
+
     def begin_write(self, link: Link, deadline: float) -> None:
-        link.send_command("BEGIN ISOLATION LEVEL READ COMMITTED")
-        link.send(self._settings, [()])
+        self._begin(link, "READ COMMITTED")
 
     def begin_read(self, link: Link) -> None:
-        link.send_command("BEGIN ISOLATION LEVEL REPEATABLE READ, READ ONLY")
-        link.change(self._settings, [()])
+        self._begin(link, "REPEATABLE READ, READ ONLY")
+        link.flush()  # So that a connection which died while idle is found out before the unit starts.
 
     def hand_to_orm(self, link: Link) -> None:
         for name in _PLANNER:
@@ -163,11 +177,11 @@ class Postgres(Database):
 
     def _begin_upgrade(self, link: Link, deadline: float) -> None:
         link.command("BEGIN ISOLATION LEVEL READ COMMITTED")
-        link.command(f"SELECT set_config('lock_timeout', '10min', true), {_DURABLE}")
+        link.command(f"SELECT set_config('lock_timeout', '10min', true), {_durable(local=True)}")
         self.lock(link, "upgrade")
 
     def adopt(self, link: Link) -> Callable[[], object]:
-        [(before, _)] = link.command(f"SELECT current_setting('lock_timeout'), {_DURABLE}")
+        [(before, _)] = link.command(f"SELECT current_setting('lock_timeout'), {_durable(local=True)}")
         if before != "0":
             return lambda: None
         link.command(f"SET LOCAL lock_timeout = {self._lock_timeout}")
@@ -176,11 +190,17 @@ class Postgres(Database):
     def watch(self, heard: Callable[[str | None], None], stop: Event) -> None:
         link: Any = self._connect(readonly=True)
         try:
-            if getattr(link, "direct", False):
+            if link.owns_session:
                 link.guard(_listen, link.driver, heard, stop)
         finally:
             link.close()
         stop.wait()
+
+
+def _durable(local: bool) -> str:
+    """Only `off` loses commits. Any other choice, such as waiting for a replica, is the operator's."""
+    turn_on = f"set_config('synchronous_commit', 'on', {local})"
+    return f"CASE current_setting('synchronous_commit') WHEN 'off' THEN {turn_on} END"
 
 
 def _notify(topic: str) -> str:

@@ -7,19 +7,20 @@ import sqlite3
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from threading import Event, Lock
 from typing import Any, cast
 
-from sqlalchemy import URL, ColumnElement, Connection, Engine, bindparam, event, null
+from sqlalchemy import URL, BindParameter, ColumnElement, Connection, Engine, column, event, null, text
 from sqlalchemy.dialects.sqlite import insert
 from sqlalchemy.types import TypeEngine
 
 from persistence import errors
 from persistence.dialects.base import Database
-from persistence.dialects.link import Calls, Link, Plan, Row
+from persistence.dialects.link import Link, Plan, Row
 from persistence.dialects.pool import Pool, busy
 from persistence.files import make_folder, write_new
 
@@ -27,6 +28,8 @@ MEMORY = ":memory:"
 _OLDEST_VERSION = (3, 35)  # The first with RETURNING.
 _SMALLEST_DATABASE = 512
 _WATCH_SECONDS = 0.025
+# Rows in one statement. One statement for many rows is twice as fast as one for each.
+_PIECES = (32, 4)
 _PRAGMAS = (
     "synchronous=FULL",
     "fullfsync=ON",  # Without it, macOS does not flush the drive.
@@ -50,15 +53,11 @@ class SqliteLink(Link):
         self._cursor = self._driver.cursor()
         self._cursor.row_factory = None
 
-    def fetch(self, plan: Plan, calls: Calls) -> list[Row]:
-        execute, sql, pick = self._cursor.execute, plan.sql, plan.pick
-        rows: list[Row] = []
-        for call in calls:
-            rows += execute(sql, pick(call))
-        return rows
+    def fetch(self, plan: Plan, arguments: Row) -> list[Row]:
+        return self._cursor.execute(plan.sql, plan.pick(arguments)).fetchall()
 
-    def change(self, plan: Plan, calls: Calls) -> int:
-        return self._cursor.executemany(plan.sql, map(plan.pick, calls)).rowcount
+    def change(self, plan: Plan, arguments: Row) -> int:
+        return self._cursor.execute(plan.sql, plan.pick(arguments)).rowcount
 
     send = change
 
@@ -79,7 +78,6 @@ class SqliteLink(Link):
 
 class Sqlite(Database):
     one_writer = True
-    has_arrays = False
 
     def __init__(self, location: str, source: Engine | None, timeout: float) -> None:
         if sqlite3.sqlite_version_info < _OLDEST_VERSION:
@@ -93,7 +91,7 @@ class Sqlite(Database):
         self._path = Path(location).expanduser().resolve()
         _create(self._path)
         url = URL.create("sqlite", database=str(self._path))
-        super().__init__(url, source, timeout, {"check_same_thread": False, "timeout": timeout})
+        super().__init__(url, source, timeout, {"check_same_thread": False, "cached_statements": 512})
         self.writers = self.urgent_writers = self._pool(1)
         self._watcher = self._pool(1, readonly=True)
         self._emptied: list[Pool] = []
@@ -104,8 +102,28 @@ class Sqlite(Database):
         return insert(table)
 
     @staticmethod
-    def parameters(types: Mapping[str, TypeEngine[Any]], arrays: Collection[str]) -> dict[str, ColumnElement[Any]]:
-        return {name: bindparam(name, type_=type_) for name, type_ in types.items()}
+    def split(batch: Sequence[Row]) -> Iterator[tuple[int, Row]]:
+        start = 0
+        for size in _PIECES:
+            while start + size <= len(batch):
+                yield size, tuple(chain.from_iterable(batch[start : start + size]))
+                start += size
+        for row in batch[start:]:
+            yield 0, row
+
+    @staticmethod
+    def batch_table(
+        types: Sequence[TypeEngine[Any]], shape: int, bind: Callable[[TypeEngine[Any]], BindParameter[Any]]
+    ) -> list[ColumnElement[Any]]:
+        rows = [[bind(type_) for type_ in types] for _ in range(shape)]
+        values = ", ".join(f"({', '.join(f':{cell.key}' for cell in row)})" for row in rows)
+        columns = [column(f"column{number}", type_) for number, type_ in enumerate(types, 1)]
+        table = text(f"VALUES {values}").bindparams(*chain.from_iterable(rows)).columns(*columns)
+        return list(table.subquery("batch").c)
+
+    @staticmethod
+    def typed(parameter: BindParameter[Any]) -> ColumnElement[Any]:
+        return parameter
 
     @staticmethod
     def clock() -> ColumnElement[Any]:
@@ -164,6 +182,7 @@ class Sqlite(Database):
         link.command(f"PRAGMA busy_timeout={int(self.timeout * 1000)}")
         for pragma in _PRAGMAS:
             link.command(f"PRAGMA {pragma}")
+        link.command("PRAGMA temp_store=MEMORY")  # Savepoints would spill to a file.
         # The writer waits in `_insist` instead.
         link.command("PRAGMA query_only=ON" if readonly else "PRAGMA busy_timeout=0")
         if self._discard:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, Executable, cast, func, select, union_all
+from sqlalchemy import BigInteger, ColumnElement, Executable, cast, func, select
 from sqlalchemy.orm import aliased
 
 from persistence.core.statements import Int, Statement, Str
@@ -17,7 +17,7 @@ def enforce_caps(lanes: Lanes, consumer: str, new: Sequence[tuple[str, str]], no
     policy = lanes.policy
     newest = dict(new)
     if policy.max_lane_messages or policy.max_lane_bytes:
-        for lane in lanes.lock((consumer, name) for name in newest).values():
+        for lane in lanes.lock((name, consumer) for name in newest).values():
             while cap := _exceeded(
                 lane.depth + lane.outside, lane.size, policy.max_lane_messages, policy.max_lane_bytes
             ):
@@ -26,7 +26,7 @@ def enforce_caps(lanes: Lanes, consumer: str, new: Sequence[tuple[str, str]], no
         [(count, size)] = lanes.tx.rows(_totals, lanes.queue)
         while cap := _exceeded(count, size, policy.max_messages, policy.max_bytes):
             oldest = lanes.tx.value(_lane_with_oldest, lanes.queue) if policy.when_full == "evict" else None
-            victim = lanes.lock_free([oldest])[oldest] if oldest else None
+            victim = lanes.lock_ids([oldest], wait=False)[oldest] if oldest else None
             size -= _evict(lanes, victim, new[-1][1], f"The {lanes.queue} is at its cap of {cap}", now).size
             count -= 1
 
@@ -71,9 +71,6 @@ def _lane_with_oldest(queue: Str) -> Executable:
 
 @Statement
 def _totals(queue: Str) -> Executable:
-    """Summed over the lanes that hold anything, because a shared counter would make every writer wait."""
-    totals = select((LaneRow.depth + LaneRow.outside).label("messages"), LaneRow.size).where(LaneRow.queue == queue)
-    lanes = union_all(
-        totals.where(LaneRow.ready_at.is_not(None)), totals.where(LaneRow.outside > 0, LaneRow.depth == 0)
-    ).subquery()
-    return select(cast(func.sum(lanes.c.messages), BigInteger), cast(func.sum(lanes.c.size), BigInteger))
+    """Summed over the lanes in use, because a shared counter would make every writer wait."""
+    sums = func.sum(LaneRow.depth + LaneRow.outside), func.sum(LaneRow.size)
+    return select(*(cast(total, BigInteger) for total in sums)).where(LaneRow.queue == queue)

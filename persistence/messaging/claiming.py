@@ -1,14 +1,15 @@
 """Chooses the lanes that have waited longest, and leases the messages at their fronts."""
 
-from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sqlalchemy import Executable, Select, false, func, select, update
+from sqlalchemy import Executable, false, func, select
 
 from persistence.core.clock import new_id
 from persistence.core.scope import decode_lane
-from persistence.core.statements import Int, Statement, Str
+from persistence.core.statements import Int, Query, Statement, Str
 from persistence.errors import KeyUnavailable, Unreadable
 from persistence.messaging import leases
 from persistence.messaging.lanes import PAYLOAD, PROGRESS, Lane, Lanes, select_lanes
@@ -37,9 +38,13 @@ class _Front(NamedTuple):
     payload: bytes
 
 
+# A message with its payload and progress.
+_Opened = tuple[_Front, Any, Any]
+
+
 @dataclass(slots=True)
 class Claiming:
-    """One call of `claim`. A worker says in `idle` whether it runs nothing else, and gets suspects only then."""
+    """One claim. A worker says in `idle` whether it runs nothing else, and gets a suspect only then."""
 
     lanes: Lanes
     consumer: str
@@ -48,107 +53,127 @@ class Claiming:
     holder: str | None
     now: int
     idle: bool | None = None
+    _token: str = field(default_factory=new_id)
+    _runs: list[list[Claim]] = field(default_factory=list)
+    _buried: int = 0
 
-    def take(self, limit: int) -> list[list[Claim]]:
-        """A run of messages from each of up to `limit` lanes."""
-        lanes, runs, token = self.lanes, [], new_id()
-        promote_scheduled(lanes, self.now, _MOST_TIDIED)
-        passed: set[int] = set()
-        tidied = 0
-        while len(runs) < limit and tidied < _MOST_TIDIED:
-            wanted = limit - len(runs)
-            ready = lanes.load(_ready, lanes.queue, self.consumer, self.now, wanted + len(passed))
-            ready = [lane for lane in ready if lane.id not in passed][:wanted]
+    def take(self, limit: int, until: int, acked: Sequence[Lane] = ()) -> list[list[Claim]]:
+        """Lease a run of messages in each of up to `limit` lanes.
+
+        `acked` are lanes whose ack is not saved yet. They stand last, and are written once for both changes.
+        """
+        leased = []
+        for lane, front in self._longest_waiting(limit, acked):
+            run = self._deliverable(lane, front)
+            suspect = self.idle is not None and run and run[0][0].lapses >= SUSPECT_LAPSES
+            if suspect and (self._runs or not self.idle):
+                if lane.ready_at is not None and self.now - lane.ready_at > self.lease:
+                    break  # It has waited long for a quiet moment, so let the worker run dry.
+            elif run:
+                self._runs.append(self._claims(lane, run))
+                leased.append(lane)
+                if suspect:
+                    break
+            elif self._buried >= _MOST_TIDIED:
+                break
+        self.lanes.advance(leased, until, self._token, self.holder)
+        self.lanes.advance([lane for lane in acked if lane.leased_to is None], self.now, None, None)
+        return self._runs
+
+    def _longest_waiting(self, limit: int, acked: Sequence[Lane]) -> Iterator[tuple[Lane, list[_Front]]]:
+        """Locked lanes with the messages at their fronts, for as long as more runs are wanted."""
+        lanes = self.lanes
+        last = [lane for lane in acked if lane.depth and not lane.paused]
+        # To the database these still look ready.
+        seen = {lane.id for lane in acked if lane.ready_at is not None and lane.ready_at <= self.now}
+        while wanted := limit - len(self._runs):
+            found = lanes.load(_ready, lanes.queue, self.consumer, self.now, wanted + len(seen))
+            ready = [lane for lane in found if lane.id not in seen][:wanted]
             for lane in ready:
                 if lane.token is not None:
                     leases.lapse(lanes, lane, self.now)
-            fronts, leased, halt = self._fronts(ready), [], False
+            missing = wanted - len(ready)
+            ready, last = ready + last[:missing], last[missing:]
+            fronts: dict[int, list[_Front]] = {lane.id: [] for lane in ready}
+            for row in sorted(lanes.tx.rows_each(_numbered, [(lane.id, lane.head) for lane in ready], self.per_lane)):
+                fronts[row[0]].append(_Front._make(row))
             for lane in ready:
-                front = fronts[lane.id]
-                if self.idle is not None and front and front[0].lapses >= SUSPECT_LAPSES:
-                    if self.idle and not runs:
-                        halt = True
-                    elif lane.ready_at is not None and self.now - lane.ready_at > self.lease:
-                        halt = True  # It has waited long for a quiet moment, so let the worker run dry.
-                        break
-                    else:
-                        passed.add(lane.id)
-                        continue
-                if run := self._open(lane, front, token):
-                    runs.append(run)
-                    leased.append((lane.id, run[0].place.seq, run[-1].place.seq))
-                if halt:
-                    break
-            lanes.tx.send_each(_lease, leased, token, self.now + self.lease, self.holder)
-            if (halt and (runs or not self.idle)) or len(leased) == len(ready):
-                break
-            tidied += len(ready) - len(leased)
-        return runs
+                yield lane, fronts[lane.id]
+            if len(ready) < wanted:
+                return
+            seen.update(fronts)
 
-    def _fronts(self, ready: list[Lane]) -> dict[int, list[_Front]]:
-        tx, count = self.lanes.tx, self.per_lane
-        fronts: dict[int, list[_Front]] = defaultdict(list)
-        for row in sorted(tx.rows_each(_numbered, [(lane.id, lane.head) for lane in ready], count)):
-            fronts[row[0]].append(_Front(*row))
-        for lane in ready:
-            if len(fronts[lane.id]) < min(count, lane.depth):  # Some numbers are gone from the line.
-                fronts[lane.id] = [_Front(*row) for row in tx.rows(_first, lane.id, lane.head, count)]
-        return fronts
-
-    def _open(self, lane: Lane, front: list[_Front], token: str) -> list[Claim]:
-        """The claims on a lane's front. What can never be delivered becomes a dead letter on the way."""
-        lanes, opened = self.lanes, []
-        tx, last_chance = lanes.tx, max(1, lanes.policy.max_attempts - 1)
-        for message in front:
-            # In a run, a message might die for its neighbour's fault.
-            alone = message.lapses >= SUSPECT_LAPSES or message.attempts >= last_chance
-            if opened and alone:
+    def _deliverable(self, lane: Lane, front: list[_Front]) -> list[_Opened]:
+        """The next run of a lane. What can never be delivered becomes a dead letter on the way."""
+        lanes = self.lanes
+        while lane.depth and self._buried < _MOST_TIDIED:
+            if len(front) < self.per_lane and len(front) < lane.depth:  # Some numbers are gone from the line.
+                front = [_Front._make(row) for row in lanes.tx.rows(_first, lane.id, lane.head, self.per_lane)]
+                lane.head = front[0].seq
+            try:
+                first = self._open(lane, front[0])
+            except KeyUnavailable:
+                lane.ready(self.now + _KEY_WAIT)
+                lanes.save([lane])
                 break
-            fault: Reason = "expired"
-            if message.expires_at is None or message.expires_at > self.now:
-                row = lanes.queue, lane.consumer, lane.name, message.id
-                try:
-                    payload = tx.open_value(message.payload, PAYLOAD.at(*row))
-                    progress = None if message.progress is None else tx.open_value(message.progress, PROGRESS.at(*row))
-                except Unreadable:
-                    fault = "unreadable"
-                except KeyUnavailable:
-                    if not opened:
-                        lane.ready(self.now + _KEY_WAIT)
-                        lanes.save([lane])
-                    break
-                else:
-                    opened.append((message, payload, progress))
-                    if alone:
-                        break
-                    continue
-            if opened:
-                break
-            lanes.bury(lane, lanes.lock_message(lane, message.id), fault, self.now)
+            if not isinstance(first, str):
+                return [first] if len(front) == 1 or self._runs_alone(front[0]) else self._run(lane, first, front)
+            lanes.bury(lane, lanes.lock_message(lane, front.pop(0).id), first, self.now)
             lanes.save([lane])
-        name = decode_lane(lane.name)
-        following = [message.seq for message, _, _ in opened[1:]]
-        return [
-            Claim(
-                id=m.id,
-                lane=name,
-                queue=lanes.queue,
-                consumer=lane.consumer,
-                key=m.key,
-                sender=m.sender or None,
-                payload=payload,
-                progress=progress,
-                attempts=m.attempts + 1,
-                lapses=m.lapses,
-                uncertain=m.uncertain,
-                token=token,
-                place=Place(lane.id, m.seq, next_seq or m.seq + 1, m.size, self.lease),
-            )
-            for (m, payload, progress), next_seq in zip(opened, [*following, 0], strict=False)
-        ]
+            self._buried += 1
+        return []
+
+    def _run(self, lane: Lane, first: _Opened, front: list[_Front]) -> list[_Opened]:
+        run = [first]
+        with suppress(KeyUnavailable):
+            for message in front[1:]:
+                if self._runs_alone(message) or isinstance(opened := self._open(lane, message), str):
+                    break
+                run.append(opened)
+        return run
+
+    def _runs_alone(self, message: _Front) -> bool:
+        """A suspect would take its neighbours with it, and a last attempt must not fail for their fault."""
+        return message.lapses >= SUSPECT_LAPSES or message.attempts >= max(1, self.lanes.policy.max_attempts - 1)
+
+    def _open(self, lane: Lane, message: _Front) -> _Opened | Reason:
+        if message.expires_at is not None and message.expires_at <= self.now:
+            return "expired"
+        tx, row = self.lanes.tx, (self.lanes.queue, lane.consumer, lane.name, message.id)
+        try:
+            progress = None if message.progress is None else tx.open_value(message.progress, PROGRESS.at(*row))
+            return message, tx.open_value(message.payload, PAYLOAD.at(*row)), progress
+        except Unreadable:
+            return "unreadable"
+
+    def _claims(self, lane: Lane, run: list[_Opened]) -> list[Claim]:
+        lane.head, lane.leased_to = run[0][0].seq, run[-1][0].seq
+        claims, next_seq = [], lane.leased_to + 1
+        for (lane_id, seq, id_, key, sender, size, _, attempts, lapses, uncertain, _, _), payload, progress in run[
+            ::-1
+        ]:
+            fields = {
+                "lane": decode_lane(lane.name),
+                "id": id_,
+                "queue": self.lanes.queue,
+                "consumer": lane.consumer,
+                "key": key,
+                "sender": sender or None,
+                "payload": payload,
+                "progress": progress,
+                "attempts": attempts + 1,
+                "lapses": lapses,
+                "uncertain": bool(uncertain),
+                "token": self._token,
+                "place": Place(lane_id, seq, next_seq, size, self.lease, lane.name),
+                "cancelled": False,
+            }
+            claims.append(Claim.trusted(fields))
+            next_seq = seq
+        return claims[::-1]
 
 
-def promote_scheduled(lanes: Lanes, now: int, limit: int) -> int:
+def promote_scheduled(lanes: Lanes, now: int, limit: int = _MOST_TIDIED) -> int:
     """Let the messages whose time has come join their lanes."""
     due = [(lane, message) for lane, message in lanes.lock_due(_due, now, limit) if message.state == "scheduled"]
     for lane, message in due:
@@ -163,9 +188,9 @@ def next_due(lanes: Lanes, consumer: str) -> int | None:
     return min((time for time in times if time is not None), default=None)
 
 
-def select_due(queue: Any, state: str, now: Any, limit: Any) -> Select[Any]:
+def select_due(queue: Any, state: str, now: Any, limit: Any) -> Query:
     """The messages in a state whose `due_at` has passed. It locks their lanes, and skips locked ones."""
-    due = select(MessageRow.id, MessageRow.lane_id).join(LaneRow)
+    due = select(MessageRow.id, MessageRow.consumer, MessageRow.lane_id).join(LaneRow)
     due = due.where(MessageRow.queue == queue, MessageRow.state == state, MessageRow.due_at <= now)
     return due.order_by(MessageRow.due_at).limit(limit).with_for_update(of=LaneRow, key_share=True, skip_locked=True)
 
@@ -195,7 +220,7 @@ def _next_due(queue: Str, consumer: Str) -> Executable:
     return select(lane.scalar_subquery(), scheduled.scalar_subquery())
 
 
-def _select_front(lane_id: Any, head: Any) -> Select[Any]:
+def _select_front(lane_id: Any, head: Any) -> Query:
     m = MessageRow
     return select(
         *(m.lane_id, m.seq, m.id, m.key, m.sender, m.size, m.due_at),
@@ -211,9 +236,3 @@ def _numbered(lane_id: Int, head: Int, count: Int) -> Executable:
 @Statement
 def _first(lane_id: Int, head: Int, count: Int) -> Executable:
     return _select_front(lane_id, head).order_by(MessageRow.seq).limit(count)
-
-
-@Statement
-def _lease(lane_id: Int, head: Int, leased_to: Int, token: Str, until: Int, holder: Str) -> Executable:
-    lease = {"head": head, "leased_to": leased_to, "token": token, "ready_at": until, "holder": holder}
-    return update(LaneRow).where(LaneRow.id == lane_id).values(lease)

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any, Literal
 
-from sqlalchemy import Executable, Select, delete, select
+from sqlalchemy import Executable, delete, select
 
 from persistence.core.clock import to_datetime
 from persistence.core.inputs import Id, identifier, many, number
 from persistence.core.scope import LaneName, decode_lane, encode_lane
-from persistence.core.statements import Blob, Bool, Int, Statement, Str
+from persistence.core.statements import Blob, Bool, Int, Query, Statement, Str
 from persistence.core.tables import Seal
 from persistence.core.transaction import Transaction
 from persistence.dialects.base import Database
@@ -159,7 +159,7 @@ def _append(db: Database, event_id: Str, kind: Str, group: Str, human_only: Bool
     return db.insert(EventRow).values(event).on_conflict_do_nothing(index_elements=["id"])
 
 
-def _page(seq: Any, after: Any, limit: Any) -> Select[Any]:
+def _page(seq: Any, after: Any, limit: Any) -> Query:
     e = EventRow
     columns = select(seq, e.id, e.type, e.group_id, e.human_only, e.created_at, e.data)
     return columns.where(seq > after).order_by(seq).limit(limit)
@@ -175,7 +175,7 @@ def _read_for_agent(after: Int, limit: Int) -> Executable:
     return _page(EventRow.agent_seq, after, limit)
 
 
-def _owed(consumer: Any, after: Any, limit: Any) -> Select[Any]:
+def _owed(consumer: Any, after: Any, limit: Any) -> Query:
     page = _page(OwedEventRow.agent_seq, after, limit).join_from(OwedEventRow, EventRow)
     return page.where(OwedEventRow.consumer == consumer)
 

@@ -13,7 +13,7 @@ from persistence.core.statements import Bool, Int, Statement, Str
 from persistence.dialects.base import Database
 from persistence.errors import InvalidInput
 from persistence.messaging import leases, lookup
-from persistence.messaging.intake import Options, draft, put, terms
+from persistence.messaging.intake import Options, draft, find_keys, put, terms
 from persistence.messaging.lanes import PENDING, select_lanes
 from persistence.messaging.queue import Queue
 from persistence.messaging.records import DEFAULT_CONSUMER, Addressed, Receipt, Removal, Unacknowledged
@@ -42,11 +42,9 @@ class Inbox(Queue):
             return put(lanes, names[0], [message], common)[0]
         with lanes.tx.savepoint():
             # A redelivery may name a new consumer, whose copy must share the original's id.
-            if message.key is not None:
-                known = lanes.tx.rows_each(
-                    _original, [(name,) for name in names], message.lane, common.sender, message.key
-                )
-                message = message._replace(id=min(known)[0]) if known else message
+            keys = [] if message.key is None else [(message.lane, message.key, name) for name in names]
+            if known := lanes.tx.rows_each(find_keys, keys, lanes.queue, common.sender):
+                message = message._replace(id=min(row[2] for row in known))
             receipts = []
             for name in names:
                 receipts += put(lanes, name, [message], common)
@@ -71,7 +69,7 @@ class Inbox(Queue):
                 leases.lapse(lanes, lane, now)
                 lane.ready(now)
             pending = lanes.pending(lane)
-            spare = set(lanes.tx.rows_each(_has_other_copy, [(message.id,) for message in pending], lane.id))
+            spare = set(lanes.tx.rows_each(_has_other_copy, [(message.id,) for message in pending], name))
             for message in pending:
                 if (message.id,) in spare:
                     lanes.close(lane, message, "dropped", now)
@@ -105,22 +103,14 @@ class Inbox(Queue):
 
 
 @Statement
-def _original(consumer: Str, lane: Str, sender: Str, key: Str) -> Executable:
-    return select(MessageRow.id).where(
-        *(LaneRow.queue == "inbox", LaneRow.consumer == consumer, LaneRow.name == lane),
-        *(MessageRow.lane_id == LaneRow.id, MessageRow.sender == sender, MessageRow.key == key),
-    )
-
-
-@Statement
 def _lanes_of(consumer: Str) -> Executable:
     own = select_lanes().where(LaneRow.queue == "inbox", LaneRow.consumer == consumer)
     return own.where(LaneRow.depth + LaneRow.outside > 0).order_by(LaneRow.name).with_for_update(key_share=True)
 
 
 @Statement
-def _has_other_copy(message_id: Str, lane_id: Int) -> Executable:
-    others = select(MessageRow.id).where(MessageRow.id == message_id, MessageRow.lane_id != lane_id)
+def _has_other_copy(message_id: Str, consumer: Str) -> Executable:
+    others = select(MessageRow.id).where(MessageRow.id == message_id, MessageRow.consumer != consumer)
     return others.where(MessageRow.state.in_((*PENDING, "acked")))
 
 

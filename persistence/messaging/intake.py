@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from sqlalchemy import Executable, case, func, select
 
@@ -15,7 +15,7 @@ from persistence.dialects.base import Database
 from persistence.messaging.caps import enforce_caps
 from persistence.messaging.lanes import PAYLOAD, Lanes, shown_state
 from persistence.messaging.records import Receipt
-from persistence.messaging.tables import LaneRow, MessageRow
+from persistence.messaging.tables import UNIQUE_KEY, UNIQUE_LANE, LaneRow, MessageRow, keyed, lane_named
 
 
 class Options(TypedDict, total=False):
@@ -106,25 +106,32 @@ def put(lanes: Lanes, consumer: str, drafts: Sequence[Draft], common: Terms) -> 
 
 def _store(lanes: Lanes, consumer: str, drafts: Sequence[Draft], common: Terms) -> list[Receipt]:
     """Make room in the lanes, which locks them, and insert. Repeated keys are rare, and undone afterwards."""
-    tx, queue, queued = lanes.tx, lanes.queue, common.state == "queued"
-    totals: dict[str, list[int]] = {}  # Messages, bytes and the lane's turn.
-    for one in drafts:
-        total = totals.get(one.lane) or totals.setdefault(one.lane, [0, 0, ticks()])
-        total[0] += 1
-        total[1] += len(one.data)
-    growth = [(name, count * queued, count * (not queued), *rest) for name, (count, *rest) in sorted(totals.items())]
-    rows = []
+    tx, queue, state, turn = lanes.tx, lanes.queue, common.state, ticks()
+    totals: dict[str, list[Any]] = {}
+    for _, lane, _, data in drafts:
+        if total := totals.get(lane):
+            total[1] += 1
+            total[2] += len(data)
+        else:
+            totals[lane] = [lane, 1, len(data), turn + len(totals)]
+    growth = sorted(map(tuple, totals.values()))
+    tx.send_each(_grow, growth, queue, consumer, state, common.now)
+
+    seal, rows, keys = tx.sealer.seal, [], set()
     for message_id, lane, key, data in drafts:
         total = totals[lane]
-        total[0] -= 1
-        sealed = tx.seal(data, PAYLOAD.at(queue, consumer, lane, message_id))
-        rows.append((message_id, lane, total[0], key, sealed, len(data)))
-    tx.send_each(_grow, growth, queue, consumer, common.now if queued else None)
-    inserted = tx.change_each(_insert, rows, queue, consumer, *common)
-    if inserted and common.state != "held":
+        total[1] -= 1
+        if key is not None:
+            if (lane, key) in keys:
+                continue
+            keys.add((lane, key))
+        sealed = seal(data, PAYLOAD.at(queue, consumer, lane, message_id))
+        rows.append((message_id, lane, total[1], key or "", sealed, len(data)))
+    inserted = tx.change_each(_insert_unless_repeated if keys else _insert, rows, queue, consumer, *common)
+    if inserted and state != "held":
         lanes.wake(consumer)
     if inserted == len(drafts):
-        return [Receipt(id=one.id, created=True, state=common.state) for one in drafts]  # type: ignore[arg-type]
+        return [Receipt.trusted({"id": one[0], "created": True, "state": state}) for one in drafts]
     return _undo_repeats(lanes, consumer, drafts, common, some_are_new=inserted > 0)
 
 
@@ -132,19 +139,19 @@ def _undo_repeats(
     lanes: Lanes, consumer: str, drafts: Sequence[Draft], common: Terms, some_are_new: bool
 ) -> list[Receipt]:
     keys = list({(one.lane, one.key) for one in drafts if one.key is not None})
-    found = lanes.tx.rows_each(_by_key, keys, lanes.queue, consumer, common.sender)
+    found = lanes.tx.rows_each(find_keys, keys, consumer, lanes.queue, common.sender)
     originals = {(lane, key): (id_, shown_state(*rest)) for lane, key, id_, *rest in found}
-    locked = {lane.name: lane for lane in lanes.lock((consumer, lane) for lane, _ in keys).values()}
+    locked = lanes.lock((lane, consumer) for lane, _ in keys)
     receipts: list[Receipt | None] = []
     for one in drafts:
         original = (one.id, common.state) if one.key is None else originals.get((one.lane, one.key))
         created = some_are_new and original is not None and original[0] == one.id
         if not created:
-            lane = locked[one.lane]
+            lane = locked[one.lane, consumer]
             lane.size -= len(one.data)
             lane.depth -= common.state == "queued"
             lane.outside -= common.state != "queued"
-        receipts.append(original and Receipt(id=original[0], created=created, state=original[1]))  # type: ignore[arg-type]
+        receipts.append(original and Receipt.trusted({"id": original[0], "created": created, "state": original[1]}))
     lanes.save(locked.values())
     # With no original, retention forgot the key between the two statements: the message is new after all.
     return [receipt or _store(lanes, consumer, [one], common)[0] for one, receipt in zip(drafts, receipts, strict=True)]
@@ -152,22 +159,15 @@ def _undo_repeats(
 
 @Statement
 def _grow(
-    db: Database,
-    name: Str,
-    depth: Int,
-    outside: Int,
-    size: Int,
-    turn: Int,
-    queue: Str,
-    consumer: Str,
-    ready_at: Int,
+    db: Database, name: Str, count: Int, size: Int, turn: Int, queue: Str, consumer: Str, state: Str, now: Int
 ) -> Executable:
-    values = {"queue": queue, "consumer": consumer, "name": name, "tail": depth, "depth": depth}
-    values |= {"outside": outside, "size": size, "ready_at": ready_at, "turn": turn}
+    depth = case((state == "queued", count), else_=0)
+    values = {"name": name, "consumer": consumer, "queue": queue, "tail": depth, "depth": depth}
+    values |= {"outside": count - depth, "size": size, "ready_at": case((state == "queued", now)), "turn": turn}
     insert = db.insert_each(LaneRow, values)
     new = insert.excluded
     return insert.on_conflict_do_update(
-        index_elements=["queue", "consumer", "name"],
+        index_elements=UNIQUE_LANE,
         set_={
             "tail": LaneRow.tail + new.depth,
             "depth": LaneRow.depth + new.depth,
@@ -179,34 +179,34 @@ def _grow(
     )
 
 
-@Statement
-def _insert(
-    db: Database, message_id: Str, lane: Str, behind: Int, key: Str, payload: Blob, size: Int,
-    queue: Str, consumer: Str, sender: Str, state: Str, now: Int, not_before: Int, ttl: Int, due_at: Int,
-    at_most_once: Bool, addressed: Bool,
-) -> Executable:  # fmt: skip
-    seq = case((state == "queued", LaneRow.tail - behind))
-    values = {
-        **{"id": message_id, "lane_id": LaneRow.id, "queue": LaneRow.queue, "seq": seq},
-        **{"state": state, "sender": sender, "key": key, "payload": payload, "size": size, "created_at": now},
-        **{"not_before": not_before, "ttl": ttl, "due_at": due_at},
-        **{"at_most_once": at_most_once, "addressed": addressed},
-    }
-    insert = db.insert_each(
-        MessageRow, values, LaneRow.queue == queue, LaneRow.consumer == consumer, LaneRow.name == lane,
-        # Of two messages with one key the first must win, whichever way the database joins.
-        order_by=behind.desc(),
-    )  # fmt: skip
-    return insert.on_conflict_do_nothing(
-        index_elements=["lane_id", "sender", "key"], index_where=MessageRow.key.is_not(None)
-    )
+def _inserting(unless_repeated: bool) -> Statement:
+    """Looking out for a conflict costs PostgreSQL a third more, so messages without keys do not."""
+
+    @Statement
+    def insert(
+        db: Database, message_id: Str, lane: Str, behind: Int, key: Str, payload: Blob, size: Int,
+        queue: Str, consumer: Str, sender: Str, state: Str, now: Int, not_before: Int, ttl: Int, due_at: Int,
+        at_most_once: Bool, addressed: Bool,
+    ) -> Executable:  # fmt: skip
+        values: dict[str, Any] = {"id": message_id}
+        values |= {"consumer": LaneRow.consumer, "queue": LaneRow.queue, "lane": LaneRow.name}
+        values |= {"lane_id": LaneRow.id, "seq": case((state == "queued", LaneRow.tail - behind)), "state": state}
+        values |= {"sender": sender, "key": func.nullif(key, ""), "payload": payload, "size": size}
+        values |= {"created_at": now, "not_before": not_before, "ttl": ttl, "due_at": due_at}
+        values |= {"at_most_once": at_most_once, "addressed": addressed}
+        rows = db.insert_each(MessageRow, values, *lane_named(lane, consumer, queue))
+        if unless_repeated:
+            return rows.on_conflict_do_nothing(index_elements=UNIQUE_KEY, index_where=MessageRow.key.is_not(None))
+        return rows
+
+    return insert
+
+
+_insert, _insert_unless_repeated = _inserting(False), _inserting(True)
 
 
 @Statement
-def _by_key(lane: Str, key: Str, queue: Str, consumer: Str, sender: Str) -> Executable:
-    return select(
-        LaneRow.name, MessageRow.key, MessageRow.id, MessageRow.state, MessageRow.seq, LaneRow.leased_to
-    ).where(
-        *(LaneRow.queue == queue, LaneRow.consumer == consumer, LaneRow.name == lane),
-        *(MessageRow.lane_id == LaneRow.id, MessageRow.sender == sender, MessageRow.key == key),
-    )
+def find_keys(lane: Str, key: Str, consumer: Str, queue: Str, sender: Str) -> Executable:
+    m = MessageRow
+    leased_to = select(LaneRow.leased_to).where(LaneRow.id == m.lane_id).scalar_subquery()
+    return select(m.lane, m.key, m.id, m.state, m.seq, leased_to).where(*keyed(key, lane, sender, consumer, queue))

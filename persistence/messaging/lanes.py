@@ -1,28 +1,29 @@
 """Locks lanes, moves messages between states, and keeps each lane's totals true.
 
 A change locks the lane, reads the messages afterwards (so that PostgreSQL shows their newest version),
-changes both in memory and saves them. Several lanes are locked in the order of consumer and name.
+changes both in memory and saves them. Several lanes are locked in the order of name and consumer.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from functools import partial
+from itertools import starmap
 from typing import Any
 
-from sqlalchemy import Executable, Select, case, delete, exists, null, select, update
+from sqlalchemy import Executable, case, func, literal, null, select, update
 
 from persistence.core.clock import duration, ticks
 from persistence.core.retention import beyond_cap, some_rows
 from persistence.core.scope import decode_lane
 from persistence.core.signals import topic
-from persistence.core.statements import Blob, Bool, Int, Statement, Str
+from persistence.core.statements import Blob, Bool, Int, Query, Statement, Str
 from persistence.core.tables import Seal
 from persistence.core.transaction import Transaction
 from persistence.dialects.base import Database
 from persistence.messaging.events import Events
 from persistence.messaging.policies import EventPolicy, QueuePolicy
-from persistence.messaging.records import Reason
-from persistence.messaging.tables import LaneRow, MessageRow
+from persistence.messaging.records import MessageState, Reason
+from persistence.messaging.tables import UNIQUE_LANE, LaneRow, MessageRow
 
 PAYLOAD, PROGRESS, ERROR = Seal(MessageRow.payload), Seal(MessageRow.progress), Seal(MessageRow.error)
 
@@ -47,6 +48,7 @@ class Lane:
     token: str | None
     leased_to: int | None
     holder: str | None
+    paused: bool
 
     def ready(self, at: int) -> None:
         """Stand behind every lane that is ready by then."""
@@ -64,9 +66,10 @@ class Stored:
     """A message of a locked lane, without its content."""
 
     id: str
-    lane_id: int
+    consumer: str
+    lane_id: int | None
     seq: int | None
-    state: str
+    state: MessageState
     key: str | None
     size: int
     not_before: int | None
@@ -80,16 +83,16 @@ class Stored:
     error: bytes | None
 
 
-def shown_state(state: str, seq: int | None, leased_to: int | None) -> str:
+def shown_state(state: MessageState, seq: int | None, leased_to: int | None) -> MessageState:
     leased = state == "queued" and seq is not None and leased_to is not None and seq <= leased_to
     return "leased" if leased else state
 
 
-def select_lanes() -> Select[Any]:
+def select_lanes() -> Query:
     return select(*(getattr(LaneRow, field.name) for field in fields(Lane)))
 
 
-def select_stored() -> Select[Any]:
+def select_stored() -> Query:
     return select(*(getattr(MessageRow, field.name) for field in fields(Stored)))
 
 
@@ -108,32 +111,34 @@ class Lanes:
     def messages(self, statement: Statement, *arguments: Any) -> list[Stored]:
         return [Stored(*row) for row in self.tx.rows(statement, *arguments)]
 
-    def lock(self, names: Iterable[tuple[str, str]]) -> dict[int, Lane]:
-        """The lanes with these consumers and names, by id."""
-        return {row[0]: Lane(*row) for row in self.tx.rows_each(_lock, sorted(set(names)), self.queue)}
+    def lock(self, names: Iterable[tuple[str, str]]) -> dict[tuple[str, str], Lane]:
+        """The lanes with these names and consumers. A missing one is made, and retention removes it again."""
+        rows = self.tx.rows_each(_lock_or_create, sorted(set(names)), self.queue)
+        return {(lane.name, lane.consumer): lane for lane in starmap(Lane, rows)}
 
-    def lock_free(self, ids: Iterable[int]) -> dict[int, Lane]:
-        """Those of these lanes that no other transaction has locked."""
-        return {row[0]: Lane(*row) for row in self.tx.rows_each(_lock_free, [(id_,) for id_ in set(ids)])}
+    def lock_ids(self, ids: Iterable[int], *, wait: bool) -> dict[int, Lane]:
+        """These lanes, locked in this order; without `wait`, those that no other transaction has locked."""
+        batch = list(zip(dict.fromkeys(ids), strict=True))
+        return {row[0]: Lane(*row) for row in self.tx.rows_each(_lock_ids if wait else _lock_free, batch)}
 
     def lock_copies(self, message_id: str, consumer: str | None) -> list[tuple[Lane, Stored]]:
         """A message's copy for one consumer, or for each."""
-        lanes = self.lock(name for name in self.tx.rows(_homes, message_id, self.queue) if consumer in (None, name[0]))
-        copies = self.tx.rows_each(_lock_message, [(message_id, lane_id) for lane_id in lanes])
-        return [(lanes[row[1]], Stored(*row)) for row in copies]
+        homes = [home for home in self.tx.rows(_homes, message_id, self.queue) if consumer in (None, home[1])]
+        lanes = self.lock(homes).values()
+        return [(lane, copy) for lane in lanes for copy in self.messages(_lock_message, message_id, lane.consumer)]
 
     def lock_due(self, statement: Statement, now: int, limit: int) -> list[tuple[Lane, Stored]]:
-        """The messages that a statement finds due, as far as their lanes are free."""
+        """The messages that a statement finds due, having locked their lanes."""
         found = self.tx.rows(statement, self.queue, now, limit)
         if not found:
             return []
-        lanes = self.lock_free(lane_id for _, lane_id in found)
-        fresh = {row[:2]: Stored(*row) for row in self.tx.rows_each(_lock_message, found)}
-        due = (fresh[key] for key in found if key in fresh)
-        return [(lanes[m.lane_id], m) for m in due if m.due_at is not None and m.due_at <= now]
+        lanes = self.lock_ids((row[2] for row in found), wait=False)
+        fresh = {row[:3]: Stored(*row) for row in self.tx.rows_each(_lock_message, [row[:2] for row in found])}
+        due = ((lanes[row[2]], fresh[row]) for row in found if row in fresh)
+        return [(lane, message) for lane, message in due if message.due_at is not None and message.due_at <= now]
 
     def lock_message(self, lane: Lane, message_id: str) -> Stored:
-        return self.messages(_lock_message, message_id, lane.id)[0]
+        return self.messages(_lock_message, message_id, lane.consumer)[0]
 
     def pending(self, lane: Lane) -> list[Stored]:
         return self.messages(_line, lane.id, lane.head, lane.tail) + self.messages(_outside, lane.id)
@@ -151,10 +156,15 @@ class Lanes:
         ]
         self.tx.send_each(_save, rows)
 
+    def advance(self, lanes: Iterable[Lane], ready_at: int, token: str | None, holder: str | None) -> None:
+        """A narrower `save`, for lanes that were only acked or leased."""
+        rows = [(lane.id, lane.head, lane.depth, lane.size, lane.leased_to or 0, lane.turn) for lane in lanes]
+        self.tx.send_each(_advance, rows, ready_at, token, holder)
+
     def write(self, message: Stored, erase: bool = False) -> None:
         m = message
-        row = m.id, m.lane_id, m.seq, m.state, m.due_at, m.attempts, m.lapses, m.uncertain, m.reason, m.error
-        self.tx.send_each(_write, [(*row, erase)])
+        place = m.id, m.consumer, m.lane_id, m.seq, m.state, m.due_at
+        self.tx.send_each(_write, [(*place, m.attempts, m.lapses, m.uncertain, m.reason, m.error, erase)])
 
     def line_up(self, lane: Lane, message: Stored, now: int) -> None:
         """Put a message at its lane's tail, or outside it until its time has come."""
@@ -172,7 +182,7 @@ class Lanes:
         self.write(message)
         self.wake(lane.consumer)
 
-    def close(self, lane: Lane, message: Stored, state: str, now: int) -> None:
+    def close(self, lane: Lane, message: Stored, state: MessageState, now: int) -> None:
         """End a message for good. Its content goes and its key stays."""
         self._move(lane, message, state, now)
         message.due_at, message.error = now + self.key_ttl, None
@@ -195,7 +205,7 @@ class Lanes:
             step = partial(discard_excess, self.queue, self.policy, limit=1000)
             self.tx.commit.last_steps[f"{self.queue} dead letters"] = step
 
-    def _move(self, lane: Lane, message: Stored, state: str, now: int) -> None:
+    def _move(self, lane: Lane, message: Stored, state: MessageState, now: int) -> None:
         if message.state == "queued" and message.seq == lane.head:
             # The backoff was this message's, so the next one need not sit it out.
             lane.head += 1
@@ -208,16 +218,12 @@ class Lanes:
                     lane.depth += sign
                 else:
                     lane.outside += sign
-        message.state = state
+        message.state, message.lane_id = state, lane.id if state in PENDING else None
 
-    def set_paused(self, consumer: str, name: str, paused: bool) -> None:
-        self.tx.change(_set_paused, self.queue, consumer, name, paused)
+    def set_paused(self, name: str, consumer: str, paused: bool) -> None:
+        self.tx.change(_set_paused, self.lock([(name, consumer)])[name, consumer].id, paused)
         if not paused:
             self.wake(consumer)
-            self.remove_if_unused(self.lock([(consumer, name)]))
-
-    def remove_if_unused(self, locked: Iterable[int]) -> None:
-        self.tx.change_each(_remove_if_unused, [(lane_id,) for lane_id in locked])
 
     def wake(self, consumer: str) -> None:
         self.tx.commit.topics.add(topic(self.queue, consumer))
@@ -246,9 +252,16 @@ def _discard_excess(queue: Str, cap: Int, forget_at: Int, limit: Int) -> Executa
 
 
 @Statement
-def _lock(consumer: Str, name: Str, queue: Str) -> Executable:
-    named = select_lanes().where(LaneRow.queue == queue, LaneRow.consumer == consumer, LaneRow.name == name)
-    return named.order_by(LaneRow.consumer, LaneRow.name).with_for_update(of=LaneRow, key_share=True)
+def _lock_or_create(db: Database, name: Str, consumer: Str, queue: Str) -> Executable:
+    empty = dict.fromkeys(("tail", "depth", "outside", "size", "turn"), literal(0))
+    insert = db.insert_each(LaneRow, {"name": name, "consumer": consumer, "queue": queue, **empty})
+    locking = insert.on_conflict_do_update(index_elements=UNIQUE_LANE, set_={"tail": LaneRow.tail})
+    return locking.returning(*select_lanes().selected_columns)
+
+
+@Statement
+def _lock_ids(lane_id: Int) -> Executable:
+    return select_lanes().where(LaneRow.id == lane_id).with_for_update(of=LaneRow, key_share=True)
 
 
 @Statement
@@ -258,13 +271,12 @@ def _lock_free(lane_id: Int) -> Executable:
 
 @Statement
 def _homes(message_id: Str, queue: Str) -> Executable:
-    homes = select(LaneRow.consumer, LaneRow.name).join_from(MessageRow, LaneRow)
-    return homes.where(MessageRow.id == message_id, MessageRow.queue == queue)
+    return select(MessageRow.lane, MessageRow.consumer).where(MessageRow.id == message_id, MessageRow.queue == queue)
 
 
 @Statement
-def _lock_message(message_id: Str, lane_id: Int) -> Executable:
-    one = select_stored().where(MessageRow.id == message_id, MessageRow.lane_id == lane_id)
+def _lock_message(message_id: Str, consumer: Str) -> Executable:
+    one = select_stored().where(MessageRow.id == message_id, MessageRow.consumer == consumer)
     return one.with_for_update(of=MessageRow)
 
 
@@ -276,8 +288,7 @@ def _line(lane_id: Int, first: Int, last: Int) -> Executable:
 
 @Statement
 def _outside(lane_id: Int) -> Executable:
-    unnumbered = select_stored().where(MessageRow.lane_id == lane_id, MessageRow.seq.is_(None))
-    return unnumbered.where(MessageRow.state.in_(PENDING))
+    return select_stored().where(MessageRow.lane_id == lane_id, MessageRow.seq.is_(None))
 
 
 @Statement
@@ -294,14 +305,26 @@ def _save(
 
 
 @Statement
+def _advance(
+    lane_id: Int, head: Int, depth: Int, size: Int, leased_to: Int, turn: Int, ready_at: Int, token: Str, holder: Str
+) -> Executable:
+    return (
+        update(LaneRow)
+        .where(LaneRow.id == lane_id)
+        .values(head=head, depth=depth, size=size, turn=turn, ready_at=case((depth > 0, ready_at)))
+        .values(token=token, leased_to=func.nullif(leased_to, 0), holder=holder)
+    )
+
+
+@Statement
 def _write(
-    message_id: Str, lane_id: Int, seq: Int, state: Str, due_at: Int, attempts: Int,
+    message_id: Str, consumer: Str, lane_id: Int, seq: Int, state: Str, due_at: Int, attempts: Int,
     lapses: Int, uncertain: Bool, reason: Str, error: Blob, erase: Bool,
 ) -> Executable:  # fmt: skip
     return (
         update(MessageRow)
-        .where(MessageRow.id == message_id, MessageRow.lane_id == lane_id)
-        .values(seq=seq, state=state, due_at=due_at, attempts=attempts, lapses=lapses)
+        .where(MessageRow.id == message_id, MessageRow.consumer == consumer)
+        .values(lane_id=lane_id, seq=seq, state=state, due_at=due_at, attempts=attempts, lapses=lapses)
         .values(uncertain=uncertain, reason=reason, error=error)
         .values(payload=case((erase, null()), else_=MessageRow.payload))
         .values(progress=case((erase, null()), else_=MessageRow.progress))
@@ -309,25 +332,5 @@ def _write(
 
 
 @Statement
-def _set_paused(db: Database, queue: Str, consumer: Str, name: Str, paused: Bool) -> Executable:
-    return (
-        db.insert(LaneRow)
-        .values(
-            queue=queue,
-            consumer=consumer,
-            name=name,
-            paused=paused,
-            tail=0,
-            depth=0,
-            outside=0,
-            size=0,
-            turn=0,
-        )
-        .on_conflict_do_update(index_elements=["queue", "consumer", "name"], set_={"paused": paused})
-    )
-
-
-@Statement
-def _remove_if_unused(lane_id: Int) -> Executable:
-    used = exists().where(MessageRow.lane_id == LaneRow.id)
-    return delete(LaneRow).where(LaneRow.id == lane_id, ~LaneRow.paused, ~used)
+def _set_paused(lane_id: Int, paused: Bool) -> Executable:
+    return update(LaneRow).where(LaneRow.id == lane_id).values(paused=paused)

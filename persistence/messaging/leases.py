@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from operator import attrgetter
 
 from sqlalchemy import Executable, null, select, update
 
-from persistence.core.clock import duration
+from persistence.core.clock import duration, ticks
 from persistence.core.signals import topic
 from persistence.core.statements import Blob, Int, Statement, Str
 from persistence.errors import StateConflict
@@ -33,11 +32,15 @@ def holds(lane: Lane | None, claim: Claim) -> bool:
     return lane is not None and lane.token == claim.token and claim.place.seq >= lane.head
 
 
-def ack(lanes: Lanes, locked: Mapping[int, Lane], claims: Iterable[Claim], now: int) -> list[Claim]:
-    """Returns the claims that were lost. Nothing is written until all are known to be in order."""
-    lost, acked, changed = [], [], []
-    for claim in sorted(claims, key=attrgetter("place")):
-        lane_id, seq, next_seq, size, _ = claim.place
+def ack(lanes: Lanes, locked: Mapping[int, Lane], claims: Iterable[Claim], now: int) -> tuple[list[Claim], list[Lane]]:
+    """Returns the claims that were lost, and the lanes whose lease has ended, for the caller to `advance`.
+
+    Nothing is written until all claims are known to be in order.
+    """
+    ended: list[Lane] = []
+    lost, acked, begun, turn = [], [], {}, ticks()
+    for claim in sorted(claims, key=lambda claim: claim.place.seq):
+        lane_id, seq, next_seq, size, _, _ = claim.place
         lane = locked.get(lane_id)
         if lane is None or not holds(lane, claim):
             lost.append(claim)
@@ -45,17 +48,20 @@ def ack(lanes: Lanes, locked: Mapping[int, Lane], claims: Iterable[Claim], now: 
         if seq != lane.head:
             raise StateConflict("A run is acked from its front. Ack the earlier claims of this lane first.")
         lane.head, lane.depth, lane.size = next_seq, lane.depth - 1, lane.size - size
+        acked.append((lane_id, seq))
         if seq == lane.leased_to:
             lane.end_lease()
-            lane.ready(now)
-        acked.append((lane_id, seq))
-        changed.append(lane)
+            lane.turn = turn + len(ended)
+            ended.append(lane)
+        else:
+            begun[lane_id] = lane
     lanes.tx.send_each(_ack, acked, now + lanes.key_ttl)
-    lanes.save(changed)
+    if begun:
+        lanes.save(lane for lane in begun.values() if lane.token)
     # Whoever acks is alive and claims again, so other processes need not all be woken.
-    for consumer in {lane.consumer for lane in changed if lane.depth}:
+    for consumer in {lane.consumer for lane in ended if lane.depth}:
         lanes.tx.commit.local_topics.add(topic(lanes.queue, consumer))
-    return lost
+    return lost, ended
 
 
 def renew(lanes: Lanes, locked: Iterable[Lane], until: int) -> None:
@@ -139,7 +145,7 @@ def _ack(lane_id: Int, seq: Int, forget_at: Int) -> Executable:
         update(MessageRow)
         .where(MessageRow.lane_id == lane_id, MessageRow.seq == seq)
         .values(state="acked", attempts=MessageRow.attempts + 1, due_at=forget_at)
-        .values(payload=null(), progress=null(), error=null())
+        .values(lane_id=null(), payload=null(), progress=null(), error=null())
     )
 
 

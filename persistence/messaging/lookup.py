@@ -3,19 +3,19 @@
 from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import Executable, Select, select, true, tuple_
+from sqlalchemy import Executable, select, true, tuple_
 from sqlalchemy.orm import aliased
 
 from persistence.core.clock import to_datetime
 from persistence.core.inputs import number
 from persistence.core.paging import Listing, Page
 from persistence.core.scope import decode_lane
-from persistence.core.statements import Int, Statement, Str
+from persistence.core.statements import Int, Query, Statement, Str
 from persistence.dialects.link import Row
 from persistence.errors import KeyUnavailable, Unreadable
 from persistence.messaging.lanes import ERROR, PAYLOAD, Lanes, shown_state
 from persistence.messaging.records import Addressed, Content, LaneStatus, Message
-from persistence.messaging.tables import LaneRow, MessageRow
+from persistence.messaging.tables import LaneRow, MessageRow, keyed
 
 
 def copies(lanes: Lanes, message_id: str) -> list[Message]:
@@ -38,7 +38,7 @@ def set_aside(
 
 def addressed(lanes: Lanes, consumer: str, context: int, cursor: str | None, limit: int) -> "Page[Addressed]":
     def with_context(row: Row) -> Addressed:
-        before = lanes.tx.rows(_before, row[0], lanes.queue, consumer, context)
+        before = lanes.tx.rows(_before, row[0], consumer, context)
         return Addressed(message=_message(lanes, row), context=[_message(lanes, one) for one in reversed(before)])
 
     listing = Listing("addressed", 1)
@@ -51,9 +51,9 @@ def lane_status(lanes: Lanes, consumer: str, name: str) -> LaneStatus:
     return _status(rows[0], lanes.tx.now()) if rows else LaneStatus(lane=decode_lane(name), consumer=consumer)
 
 
-def busy_lanes(lanes: Lanes, cursor: str | None, limit: int) -> "Page[LaneStatus]":
+def busy_lanes(lanes: Lanes, consumer: str | None, cursor: str | None, limit: int) -> "Page[LaneStatus]":
     listing, now = Listing(f"{lanes.queue} lanes", 2), lanes.tx.now()
-    rows = lanes.tx.rows(_busy_lanes, lanes.queue, *listing.after(cursor), number(limit, "limit") + 1)
+    rows = lanes.tx.rows(_busy_lanes, lanes.queue, consumer, *listing.after(cursor), number(limit, "limit") + 1)
     return listing.page(rows, limit, lambda row: row[:2], lambda row: _status(row, now))
 
 
@@ -105,7 +105,7 @@ def _open(lanes: Lanes, sealed: bytes | None, place: bytes) -> tuple[Any, Conten
 
 
 def _status(row: Row, now: int) -> LaneStatus:
-    consumer, name, depth, outside, size, paused, token, oldest = row
+    name, consumer, depth, outside, size, paused, token, oldest = row
     return LaneStatus(
         lane=decode_lane(name),
         consumer=consumer,
@@ -118,24 +118,23 @@ def _status(row: Row, now: int) -> LaneStatus:
     )
 
 
-def _messages(*where: Any) -> Select[Any]:
+def _messages(*where: Any) -> Query:
     m = MessageRow
     columns = select(
-        *(m.id, LaneRow.consumer, LaneRow.name, m.key, m.sender, m.state, m.seq, LaneRow.leased_to),
+        *(m.id, m.consumer, m.lane, m.key, m.sender, m.state, m.seq, LaneRow.leased_to),
         *(m.attempts, m.uncertain, m.created_at, m.reason, m.error, m.payload),
     )
-    return columns.join_from(m, LaneRow).where(*where)
+    return columns.outerjoin_from(m, LaneRow).where(*where)
 
 
 @Statement
 def _copies(message_id: Str, queue: Str) -> Executable:
-    return _messages(MessageRow.id == message_id, MessageRow.queue == queue).order_by(LaneRow.consumer)
+    return _messages(MessageRow.id == message_id, MessageRow.queue == queue).order_by(MessageRow.consumer)
 
 
 @Statement
 def _by_key(queue: Str, consumer: Str, lane: Str, sender: Str, key: Str) -> Executable:
-    in_lane = LaneRow.queue == queue, LaneRow.consumer == consumer, LaneRow.name == lane
-    return _messages(*in_lane, MessageRow.sender == sender, MessageRow.key == key)
+    return _messages(*keyed(key, lane, sender, consumer, queue))
 
 
 def _in_state(state: str) -> Statement:
@@ -143,11 +142,11 @@ def _in_state(state: str) -> Statement:
     def page(queue: Str, consumer: Str, lane: Str, after_id: Str, after_consumer: Str, limit: Int) -> Executable:
         found = _messages(
             *(MessageRow.queue == queue, MessageRow.state == state, MessageRow.id >= after_id),
-            tuple_(MessageRow.id, LaneRow.consumer) > tuple_(after_id, after_consumer),
-            consumer.is_(None) | (LaneRow.consumer == consumer),
-            lane.is_(None) | (LaneRow.name == lane),
+            tuple_(MessageRow.id, MessageRow.consumer) > tuple_(after_id, after_consumer),
+            consumer.is_(None) | (MessageRow.consumer == consumer),
+            lane.is_(None) | (MessageRow.lane == lane),
         )
-        return found.order_by(MessageRow.id, LaneRow.consumer).limit(limit)
+        return found.order_by(MessageRow.id, MessageRow.consumer).limit(limit)
 
     return page
 
@@ -158,31 +157,25 @@ _ASIDE = {state: _in_state(state) for state in ("dead", "held", "scheduled")}
 @Statement
 def _addressed(queue: Str, consumer: Str, after: Str, limit: Int) -> Executable:
     found = _messages(MessageRow.queue == queue, MessageRow.addressed == true(), MessageRow.state == "queued")
-    return found.where(LaneRow.consumer == consumer, MessageRow.id > after).order_by(MessageRow.id).limit(limit)
+    return found.where(MessageRow.consumer == consumer, MessageRow.id > after).order_by(MessageRow.id).limit(limit)
 
 
 @Statement
-def _before(message_id: Str, queue: Str, consumer: Str, limit: Int) -> Executable:
+def _before(message_id: Str, consumer: Str, limit: Int) -> Executable:
     anchor = aliased(MessageRow)
-    earlier = _messages(
-        *(
-            anchor.id == message_id,
-            anchor.lane_id == LaneRow.id,
-            LaneRow.queue == queue,
-            LaneRow.consumer == consumer,
-        ),
-        *(MessageRow.seq >= LaneRow.head, MessageRow.seq < anchor.seq, MessageRow.state == "queued"),
-    )
+    anchored = anchor.id == message_id, anchor.consumer == consumer
+    lane_id, seq = (select(column).where(*anchored).scalar_subquery() for column in (anchor.lane_id, anchor.seq))
+    earlier = _messages(MessageRow.lane_id == lane_id, MessageRow.seq < seq)
     return earlier.order_by(MessageRow.seq.desc()).limit(limit)
 
 
-def _lanes(queue: Any) -> Select[Any]:
+def _lanes(queue: Any) -> Query:
     line = select(MessageRow.created_at).where(
         MessageRow.lane_id == LaneRow.id, MessageRow.seq >= LaneRow.head, MessageRow.state == "queued"
     )
     oldest = line.order_by(MessageRow.seq).limit(1).scalar_subquery()
     totals = LaneRow.depth, LaneRow.outside, LaneRow.size, LaneRow.paused, LaneRow.token
-    return select(LaneRow.consumer, LaneRow.name, *totals, oldest).where(LaneRow.queue == queue)
+    return select(LaneRow.name, LaneRow.consumer, *totals, oldest).where(LaneRow.queue == queue)
 
 
 @Statement
@@ -191,7 +184,9 @@ def _one_lane(queue: Str, consumer: Str, name: Str) -> Executable:
 
 
 @Statement
-def _busy_lanes(queue: Str, after_consumer: Str, after_name: Str, limit: Int) -> Executable:
-    later = _lanes(queue).where(tuple_(LaneRow.consumer, LaneRow.name) > tuple_(after_consumer, after_name))
-    busy = later.where((LaneRow.depth + LaneRow.outside > 0) | LaneRow.paused)
-    return busy.order_by(LaneRow.consumer, LaneRow.name).limit(limit)
+def _busy_lanes(queue: Str, consumer: Str, after_name: Str, after_consumer: Str, limit: Int) -> Executable:
+    later = _lanes(queue).where(tuple_(LaneRow.name, LaneRow.consumer) > tuple_(after_name, after_consumer))
+    busy = later.where(
+        (LaneRow.depth + LaneRow.outside > 0) | LaneRow.paused, consumer.is_(None) | (LaneRow.consumer == consumer)
+    )
+    return busy.order_by(LaneRow.name, LaneRow.consumer).limit(limit)

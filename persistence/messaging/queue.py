@@ -14,9 +14,9 @@ from persistence.core.statements import Statement, Str
 from persistence.core.states import StateMachine
 from persistence.errors import InvalidInput, LeaseLost, NotFound, StateConflict
 from persistence.messaging import leases, lookup
-from persistence.messaging.claiming import Claiming
+from persistence.messaging.claiming import Claiming, promote_scheduled
 from persistence.messaging.lanes import Lane, Lanes, Stored, select_lanes
-from persistence.messaging.records import DEFAULT_CONSUMER, Claim, LaneStatus, Message
+from persistence.messaging.records import DEFAULT_CONSUMER, Claim, LaneStatus, Message, MessageState
 from persistence.messaging.tables import LaneRow
 from persistence.sealing.redaction import error_text
 
@@ -53,15 +53,11 @@ class Queue:
         worker: Id | None = None,
     ) -> list[Claim]:
         """Lease up to `per_lane` messages from each of the `limit` lanes that have waited longest."""
-        claiming = Claiming(
-            self._lanes,
-            identifier(consumer, "consumer"),
-            duration(lease, "lease"),
-            number(per_lane, "per_lane"),
-            optional_identifier(worker, "worker"),
-            self._lanes.tx.now(),
-        )
-        return [claim for run in claiming.take(number(limit, "limit")) for claim in run]
+        lanes, count, length = self._lanes, number(limit, "limit"), duration(lease, "lease")
+        name, holder = identifier(consumer, "consumer"), optional_identifier(worker, "worker")
+        claiming = Claiming(lanes, name, length, number(per_lane, "per_lane"), holder, lanes.tx.now())
+        promote_scheduled(lanes, claiming.now)
+        return [claim for run in claiming.take(count, claiming.now + length) for claim in run]
 
     def ack(self, claim: Claim) -> None:
         """The message is done with. Its content is erased and its key stays."""
@@ -71,7 +67,10 @@ class Queue:
     def ack_many(self, claims: Iterable[Claim]) -> list[Claim]:
         """Ack those that are still held, and return the others."""
         claims = many(claims, "claims")
-        return leases.ack(self._lanes, self._lock(claims), claims, self._lanes.tx.now())
+        locked, now = self._lock(claims), self._lanes.tx.now()
+        lost, ended = leases.ack(self._lanes, locked, claims, now)
+        self._lanes.advance(ended, now, None, None)
+        return lost
 
     def fail(
         self,
@@ -108,10 +107,10 @@ class Queue:
 
     def pause(self, lane: LaneName, *, consumer: Id = DEFAULT_CONSUMER) -> None:
         """Hand out nothing more from the lane. It still takes messages."""
-        self._lanes.set_paused(identifier(consumer, "consumer"), encode_lane(lane), True)
+        self._lanes.set_paused(encode_lane(lane), identifier(consumer, "consumer"), True)
 
     def resume(self, lane: LaneName, *, consumer: Id = DEFAULT_CONSUMER) -> None:
-        self._lanes.set_paused(identifier(consumer, "consumer"), encode_lane(lane), False)
+        self._lanes.set_paused(encode_lane(lane), identifier(consumer, "consumer"), False)
 
     def cancel(self, message_id: Id, *, consumer: Id | None = None) -> None:
         """Withdraw a message that nobody has leased, and erase its content."""
@@ -196,9 +195,9 @@ class Queue:
     def lane(self, lane: LaneName, *, consumer: Id = DEFAULT_CONSUMER) -> LaneStatus:
         return lookup.lane_status(self._lanes, identifier(consumer, "consumer"), encode_lane(lane))
 
-    def lanes(self, cursor: str | None = None, limit: int = 100) -> "Page[LaneStatus]":
+    def lanes(self, cursor: str | None = None, limit: int = 100, *, consumer: Id | None = None) -> "Page[LaneStatus]":
         """The lanes that hold a message or are paused."""
-        return lookup.busy_lanes(self._lanes, cursor, limit)
+        return lookup.busy_lanes(self._lanes, optional_identifier(consumer, "consumer"), cursor, limit)
 
     def _set_aside(
         self, state: str, cursor: str | None, limit: int, lane: LaneName | None, consumer: Id | None
@@ -210,7 +209,9 @@ class Queue:
         queue = self._lanes.queue
         if not all(isinstance(claim, Claim) and claim.queue == queue for claim in claims):
             raise InvalidInput(f"That is not a claim from the {queue}. Pass what its claim() returned.")
-        return self._lanes.lock([(claim.consumer, encode_lane(claim.lane)) for claim in claims])
+        if len(claims) > 1:
+            claims = sorted(claims, key=lambda claim: (claim.place.name, claim.consumer))
+        return self._lanes.lock_ids([claim.place.lane_id for claim in claims], wait=True)
 
     def _held(self, claim: Claim) -> Lane:
         lane = self._lock([claim]).get(claim.place.lane_id)
@@ -228,7 +229,7 @@ class Queue:
             MOVES.check(verb, copies[0][0].state_of(copies[0][1]))
         return allowed
 
-    def _close(self, verb: str, state: str, message_id: Id, consumer: Id | None) -> None:
+    def _close(self, verb: str, state: MessageState, message_id: Id, consumer: Id | None) -> None:
         now = self._lanes.tx.now()
         for lane, message in self._copies_to(verb, message_id, consumer):
             self._lanes.close(lane, message, state, now)
@@ -260,4 +261,4 @@ def _lost() -> LeaseLost:
 @Statement
 def _all_pending(queue: Str) -> Executable:
     pending = select_lanes().where(LaneRow.queue == queue, LaneRow.depth + LaneRow.outside > 0)
-    return pending.order_by(LaneRow.consumer, LaneRow.name).with_for_update(key_share=True)
+    return pending.order_by(LaneRow.name, LaneRow.consumer).with_for_update(key_share=True)

@@ -40,6 +40,7 @@ class Place(NamedTuple):
     next_seq: int
     size: int
     lease: int
+    name: str
 
 
 class Claim(InLane):

@@ -19,6 +19,7 @@ def queue_rules(queue: str, policy: QueuePolicy, events: EventPolicy) -> list[Ru
         return Rule(f"{queue}.{name}", lambda tx, limit: sweep(Lanes(tx, queue, policy, events), tx.now(), limit))
 
     rules = [rule("scheduled", promote_scheduled), rule("expired", _expire), rule("forgotten", _forget)]
+    rules.append(rule("empty_lanes", _remove_empty_lanes))
     if policy.dead_ttl:
         rules.append(rule("dead_aged", partial(_age_dead, duration(policy.dead_ttl, "dead_ttl"))))
     if policy.max_dead:
@@ -39,11 +40,14 @@ def _expire(lanes: Lanes, now: int, limit: int) -> int:
 
 
 def _forget(lanes: Lanes, now: int, limit: int) -> int:
-    homes: list[int] = []
+    count = 0
     for state in FINAL:
-        homes += [lane_id for (lane_id,) in lanes.tx.rows(_delete_final, lanes.queue, state, now, limit - len(homes))]
-    lanes.remove_if_unused(lanes.lock_free(homes))
-    return len(homes)
+        count += lanes.tx.change(_delete_final, lanes.queue, state, now, limit - count)
+    return count
+
+
+def _remove_empty_lanes(lanes: Lanes, now: int, limit: int) -> int:
+    return lanes.tx.change(_delete_empty, lanes.queue, limit)
 
 
 def _age_dead(ttl: int, lanes: Lanes, now: int, limit: int) -> int:
@@ -64,7 +68,13 @@ def _expired_queued(queue: Str, now: Int, limit: Int) -> Executable:
 @Statement
 def _delete_final(queue: Str, state: Str, now: Int, limit: Int) -> Executable:
     due = MessageRow.queue == queue, MessageRow.state == state, MessageRow.due_at <= now
-    return deleting(MessageRow, limit, *due, order_by=MessageRow.due_at).returning(MessageRow.lane_id)
+    return deleting(MessageRow, limit, *due, order_by=MessageRow.due_at)
+
+
+@Statement
+def _delete_empty(queue: Str, limit: Int) -> Executable:
+    empty = LaneRow.queue == queue, LaneRow.depth == 0, LaneRow.outside == 0, ~LaneRow.paused
+    return deleting(LaneRow, limit, *empty, order_by=LaneRow.id)
 
 
 @Statement

@@ -8,7 +8,7 @@ from sqlalchemy import Executable, select
 
 from persistence.core.statements import Int, Statement
 from persistence.messaging import leases
-from persistence.messaging.claiming import Claiming, next_due
+from persistence.messaging.claiming import Claiming, next_due, promote_scheduled
 from persistence.messaging.lanes import Lanes
 from persistence.messaging.records import Claim
 from persistence.messaging.tables import LaneRow
@@ -46,7 +46,8 @@ class Outcome(Generic[R]):
 def play_round(claiming: Claiming, ended: Sequence[R], running: Sequence[R], wanted: int) -> Outcome[R]:
     lanes, now = claiming.lanes, claiming.now
     outcome: Outcome[R] = Outcome()
-    locked = lanes.lock_free(run.claims[0].place.lane_id for run in (*ended, *running))
+    promote_scheduled(lanes, now)
+    locked = lanes.lock_ids([run.claims[0].place.lane_id for run in (*ended, *running)], wait=False)
     acks: list[Claim] = []
     renewals = []
     for run, has_ended in [(run, True) for run in ended] + [(run, False) for run in running]:
@@ -69,12 +70,14 @@ def play_round(claiming: Claiming, ended: Sequence[R], running: Sequence[R], wan
                 front = next(claim for claim in run.claims if leases.holds(lane, claim))
                 leases.fail(lanes, lane, front, run.verdict, now)
             outcome.settled.append(run)
-    leases.ack(lanes, locked, acks, now)
-    leases.renew(lanes, renewals, now + claiming.lease)
-    if wanted:
-        outcome.claimed = claiming.take(wanted)
-        if len(outcome.claimed) < wanted and (due := next_due(lanes, claiming.consumer)) is not None:
-            outcome.due_in = (due - now) / 1e6
+    _, acked = leases.ack(lanes, locked, acks, now)
+    # Rounded down, so that a lane which is leased again and again keeps its place in the index.
+    until = now + claiming.lease
+    until -= until % max(1, claiming.lease // 32)
+    leases.renew(lanes, renewals, until)
+    outcome.claimed = claiming.take(wanted, until, acked)
+    if len(outcome.claimed) < wanted and (due := next_due(lanes, claiming.consumer)) is not None:
+        outcome.due_in = (due - now) / 1e6
     return outcome
 
 

@@ -62,7 +62,8 @@ class State:
         check_revision("The state", expected, 0 if old is None else revision)
         # A damaged value may be replaced on purpose. One whose key is missing raises, and stays.
         with suppress(Unreadable):
-            if data == (None if old is None else tx.open(old, place)):
+            current = None if old is None else tx.open(old, place)
+            if payloads.same(current or b"", data or b""):
                 return int(revision)
         tx.change(_update, name, revision + 1, sealed)
         return int(revision + 1)

@@ -1,8 +1,11 @@
 """The tables of queues, dedup, state and events."""
 
+from typing import Any
+
 from sqlalchemy import (
     Boolean,
     CheckConstraint,
+    ColumnElement,
     ForeignKey,
     Index,
     UniqueConstraint,
@@ -13,19 +16,21 @@ from sqlalchemy import (
 )
 from sqlalchemy.orm import Mapped, mapped_column
 
-from persistence.core.tables import Base, clear, one_of, sealed
+from persistence.core.tables import Base, clear, sealed
 from persistence.dialects.ddl import Serial, only
 
+UNIQUE_LANE = ("name", "consumer", "queue")
+UNIQUE_KEY = ("key", "lane", "sender", "consumer", "queue")
 _ZERO = text("0")
-_MESSAGE = ("queue", "lane_id.consumer", "lane_id.name", "id")
+_MESSAGE = ("queue", "consumer", "lane", "id")
 
 
 class LaneRow(Base):
-    """One consumer's line of messages. Whoever changes a waiting message holds this row's lock."""
+    """One consumer's line of messages. Whoever changes a pending message holds this row's lock."""
 
     __tablename__ = "gw_lanes"
     __table_args__ = (
-        UniqueConstraint("queue", "consumer", "name"),
+        UniqueConstraint(*UNIQUE_LANE),
         CheckConstraint("depth >= 0 AND outside >= 0 AND size >= 0", name="totals"),
         CheckConstraint("(ready_at IS NULL) = (depth = 0)", name="ready"),
         CheckConstraint("(token IS NULL) = (leased_to IS NULL)", name="lease"),
@@ -38,7 +43,6 @@ class LaneRow(Base):
             "turn",
             **only("ready_at IS NOT NULL"),
         ),
-        Index("ix_gw_lanes_outside", "queue", **only("outside > 0")),
     )
 
     id: Mapped[int] = mapped_column(Serial, primary_key=True)
@@ -67,16 +71,17 @@ class MessageRow(Base):
 
     __tablename__ = "gw_messages"
     __table_args__ = (
-        one_of("state", "queued", "acked", "held", "scheduled", "dead", "cancelled", "dropped", "discarded"),
         CheckConstraint(
-            "CASE WHEN state = 'queued' THEN payload IS NOT NULL AND seq IS NOT NULL"
-            " WHEN state = 'held' OR state = 'scheduled' THEN payload IS NOT NULL AND seq IS NULL"
-            " WHEN state = 'dead' THEN reason IS NOT NULL"
-            " ELSE payload IS NULL AND progress IS NULL END",
-            name="shape",
+            "CASE WHEN state = 'queued' THEN (lane_id + seq) IS NOT NULL AND payload IS NOT NULL"
+            " WHEN state = 'held' OR state = 'scheduled' THEN lane_id IS NOT NULL AND payload IS NOT NULL"
+            " WHEN state = 'dead' THEN lane_id IS NULL AND reason IS NOT NULL"
+            " WHEN state = 'acked' OR state = 'cancelled' OR state = 'dropped' OR state = 'discarded'"
+            " THEN lane_id IS NULL AND payload IS NULL ELSE false END",
+            name="state",
         ),
-        Index("ix_gw_messages_line", "lane_id", "seq", unique=True),
-        Index("ix_gw_messages_key", "lane_id", "sender", "key", unique=True, **only("key IS NOT NULL")),
+        Index("ix_gw_messages_line", "lane_id", "seq", unique=True, **only("lane_id IS NOT NULL")),
+        # The key leads, so that the rising numbers which platforms give land close together.
+        Index("ix_gw_messages_key", *UNIQUE_KEY, unique=True, **only("key IS NOT NULL")),
         Index("ix_gw_messages_due", "queue", "state", "due_at", **only("due_at IS NOT NULL")),
         Index(
             "ix_gw_messages_aside",
@@ -92,8 +97,11 @@ class MessageRow(Base):
     )
 
     id: Mapped[str] = clear(primary_key=True)
-    lane_id: Mapped[int] = mapped_column(ForeignKey(LaneRow.id), primary_key=True)
+    consumer: Mapped[str] = clear(primary_key=True)
     queue: Mapped[str] = clear()
+    lane: Mapped[str] = clear()
+    # Only while it is pending, which keeps the index on them as small as the backlog.
+    lane_id: Mapped[int | None] = mapped_column(ForeignKey(LaneRow.id))
     seq: Mapped[int | None]
     state: Mapped[str] = clear()
     sender: Mapped[str] = clear()  # Empty for none, since a unique index takes NULLs to differ.
@@ -115,6 +123,14 @@ class MessageRow(Base):
     error: Mapped[bytes | None] = sealed(*_MESSAGE)
     progress: Mapped[bytes | None] = sealed(*_MESSAGE)
     payload: Mapped[bytes | None] = sealed(*_MESSAGE)
+
+
+def lane_named(*values: Any) -> list[ColumnElement[bool]]:
+    return [getattr(LaneRow, name) == value for name, value in zip(UNIQUE_LANE, values, strict=True)]
+
+
+def keyed(*values: Any) -> list[ColumnElement[bool]]:
+    return [getattr(MessageRow, name) == value for name, value in zip(UNIQUE_KEY, values, strict=True)]
 
 
 class UnacknowledgedRow(Base):

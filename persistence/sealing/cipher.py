@@ -1,24 +1,27 @@
 """Seals and opens values.
 
 A sealed value is: version (1 byte), key id (4), salt (12), nonce (12), AES-256-GCM ciphertext, tag (16).
-The first three form the header, and the AES key is HMAC-SHA256(key, "seal" + header). A salt seals at most
-2^20 values, so after 2^40 values the chance that one AES key has met a nonce twice is about 2^-37.
+The first three form the header, and the AES key is HMAC-SHA256(key, "seal" + header). Each process draws
+its own random salt, and a new one after 2^20 values, so no AES key comes near the limits of GCM. The nonce
+counts those values. It holds the time too, so that two copies of a cloned machine do not repeat one.
 """
 
 import os
-from contextlib import suppress
 from itertools import count
+from struct import Struct
+from time import time_ns
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from persistence.errors import KeyUnavailable, Unreadable
+from persistence.forks import ForkAware
 from persistence.sealing.keyring import Key, Keyring
 
 _VERSION = b"\x01"
 _HEADER = 17
 _BODY = _HEADER + 12
-_SHORTEST = _BODY + 16
+_nonce = Struct(">qI").pack
 VALUES_PER_SALT = 1 << 20
 _CACHED_SALTS = 1024
 
@@ -31,22 +34,26 @@ def key_id_of(sealed: bytes) -> str:
     return sealed[1:5].hex()
 
 
-class Sealer:
+class Sealer(ForkAware):
     """Seals under one key."""
 
     def __init__(self, key: Key) -> None:
         self.key = key
         self._renew()
+        self.watch_forks()
 
     def _renew(self) -> None:
         header = _VERSION + bytes.fromhex(self.key.id) + os.urandom(12)
         self._current = header, _aes(self.key, header), count(1)
 
+    after_fork_in_child = _renew
+
     def seal(self, plain: bytes, context: bytes) -> bytes:
         header, aes, uses = self._current
-        if next(uses) >= VALUES_PER_SALT:
+        use = next(uses)
+        if use >= VALUES_PER_SALT:
             self._renew()
-        nonce = os.urandom(12)
+        nonce = _nonce(time_ns(), use)
         return header + nonce + aes.encrypt(nonce, plain, context)
 
 
@@ -58,12 +65,12 @@ class Opener:
         self._by_header: dict[bytes, AESGCM] = {}
 
     def open(self, sealed: bytes, context: bytes) -> bytes:
-        # SQLite lets any type into any column, and some drivers hand back a memoryview.
-        if isinstance(sealed, bytes | memoryview) and len(sealed) >= _SHORTEST:
-            header = bytes(sealed[:_HEADER])
+        try:
+            header = bytes(sealed[:_HEADER])  # Some drivers hand back a memoryview.
             aes = self._by_header.get(header) or self._load(header)
-            with suppress(InvalidTag):
-                return aes.decrypt(sealed[_HEADER:_BODY], sealed[_BODY:], context)
+            return aes.decrypt(sealed[_HEADER:_BODY], sealed[_BODY:], context)
+        except (InvalidTag, ValueError, TypeError):  # It may be cut short, and SQLite lets in any type.
+            pass
         raise Unreadable("A stored value was edited, damaged or moved, and does not open. Restore it from a backup.")
 
     def _load(self, header: bytes) -> AESGCM:

@@ -1,0 +1,3 @@
+from persistence.cli import main
+
+main()

@@ -1,0 +1,42 @@
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.progress import Progress
+
+from persistence.cli.options import Db, Json, KeyFile
+from persistence.cli.output import complain, report
+from persistence.ops.demo import read, run_demo, sample
+from persistence.sealing.keyring import Keyring
+
+_DEMO_KEYS = "persistence-demo.keys"
+
+
+def demo(
+    file: Annotated[Path | None, typer.Argument(help="JSON Lines of chat, id, sender and text.")] = None,
+    db: Db = None,
+    key_file: KeyFile = None,
+    as_json: Json = False,
+) -> None:
+    """Run a small gateway, kill it on the way, and check that nothing was lost."""
+    lines = sample() if file is None else read(file)
+    keyring = None if db is None else _keyring(key_file)
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Delivering")
+        result = run_demo(lines, db, keyring, lambda done, total: bar.update(task, completed=done, total=total))
+    sentence = "The promise was kept." if result.promise_kept else "The promise was BROKEN."
+    report(result.model_dump(), as_json, sentence, table=True)
+    raise typer.Exit(0 if result.promise_kept else 1)
+
+
+def _keyring(key_file: Path | None) -> Keyring:
+    if key_file:
+        return Keyring.from_file(key_file)
+    if os.environ.get("PERSISTENCE_KEYS") or os.environ.get("PERSISTENCE_KEY_FILE"):
+        return Keyring.from_env()
+    # The database outlasts the demo, so its keys must too.
+    complain(f"No keys were given, so the demo keeps its own in {_DEMO_KEYS}.")
+    return Keyring.from_file(_DEMO_KEYS, create=True)

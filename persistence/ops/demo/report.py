@@ -1,0 +1,55 @@
+"""Holds what the platform was sent against the input."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from persistence.core.inputs import Record
+from persistence.ops.demo.conversations import Line, reply_to
+
+
+class Sent(NamedTuple):
+    chat: str
+    id: str
+    text: str
+    uncertain: bool
+
+
+class DemoReport(Record):
+    distinct_messages: int
+    kills: int
+    lost: int
+    out_of_order: int
+    repeated_with_notice: int
+    repeated_without_notice: int
+
+    @property
+    def promise_kept(self) -> bool:
+        return not (self.lost or self.out_of_order or self.repeated_without_notice)
+
+
+def compare(lines: Iterable[Line], record: Sequence[Sent], kills: int) -> DemoReport:
+    """A message counts as delivered only if the right reply reached the right chat."""
+    expected: dict[tuple[str, str], tuple[int, str]] = {}
+    for line in lines:
+        expected.setdefault((line.chat, line.id), (len(expected), reply_to(line.sender, line.text)))
+    delivered: set[int] = set()
+    latest: dict[str, int] = {}
+    out_of_order = noticed = unnoticed = 0
+    for sent in record:
+        position, reply = expected.get((sent.chat, sent.id), (-1, None))
+        if sent.text != reply:
+            continue
+        if position in delivered:
+            noticed += sent.uncertain
+            unnoticed += not sent.uncertain
+        delivered.add(position)
+        out_of_order += position < latest.get(sent.chat, 0)
+        latest[sent.chat] = max(position, latest.get(sent.chat, 0))
+    return DemoReport(
+        distinct_messages=len(expected),
+        kills=kills,
+        lost=len(expected) - len(delivered),
+        out_of_order=out_of_order,
+        repeated_with_notice=noticed,
+        repeated_without_notice=unnoticed,
+    )

@@ -1,0 +1,94 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from persistence import Keyring, Store, errors
+from persistence.core import schema
+from persistence.ops.demo import read
+from persistence.ops.demo.conversations import Line, reply_to
+from persistence.ops.demo.report import Sent, compare
+from tests.helpers import CHAT, Each, drain, environment
+
+CLEAN = '{"chat": -1, "id": 1, "sender": "a", "text": "é\u2028"}\n{"chat": "x", "id": 2, "sender": 7, "text": ""}\n'
+
+
+@pytest.fixture
+def command(tmp_path):
+    def run(*arguments, env=None):
+        line = [sys.executable, "-m", "persistence", *map(str, arguments)]
+        return subprocess.run(line, cwd=tmp_path, env=env, capture_output=True, text=True)
+
+    return run
+
+
+def test_upgrade_needs_no_keys(db, command, open_store):
+    assert json.loads(command("upgrade", "--db", db, "--json").stdout) == {"before": None, "after": schema.head()}
+    assert "up to date" in command("upgrade", env=environment(db)).stdout
+    assert Each(open_store(), "state").next("n") == 1
+
+
+def test_keys_new_never_replaces_a_file(command, tmp_path):
+    made = command("keys", "new")
+    key = Keyring.from_file(tmp_path / "gateway.keys").primary
+    assert key.id in made.stdout and key.secret.hex() not in made.stdout
+    assert command("keys", "new", "gateway.keys").returncode == 1
+    assert Keyring.from_file(tmp_path / "gateway.keys").ids == [key.id]
+
+
+def test_an_error_is_one_line_of_plain_text(command):
+    done = command("demo", "[red]\x1b[2J\nmissing")
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
+    assert "[red]\\x1b[2J\\nmissing: No such file" in done.stderr
+
+
+def test_the_demo_keeps_its_promise_and_leaves_other_messages_alone(db, command, tmp_path):
+    with Store.open(db, keyring=Keyring.from_file(tmp_path / "persistence-demo.keys", create=True)) as store:
+        Each(store, "outbox").enqueue(CHAT, "real")
+        done = command("demo", "--db", db, "--json")
+        assert drain(Each(store, "outbox")) == ["real"]
+    report = json.loads(done.stdout)
+    assert (done.returncode, report.pop("repeated_with_notice") > 0) == (0, True)
+    assert report == {"distinct_messages": 360, "kills": 5, "lost": 0, "out_of_order": 0, "repeated_without_notice": 0}
+
+
+def test_the_demos_check_notices_each_broken_promise():
+    lines = [Line("c", str(n), "a", "hi") for n in (1, 2, 2, 3)]
+
+    def faults(*sends):
+        report = compare(lines, [Sent("c", str(abs(n)), reply_to("a", "hi"), n < 0) for n in sends], kills=0)
+        return report.lost, report.out_of_order, report.repeated_without_notice, report.promise_kept
+
+    assert faults(1, 2, -2, 3) == (0, 0, 0, True)
+    assert faults(1, 3) == (1, 0, 0, False)
+    assert faults(2, 1, 3) == (0, 1, 0, False)
+    assert faults(1, 2, 2, 3) == (0, 0, 1, False)
+    assert compare(lines[:1], [Sent("c", "1", "garbled", False)], kills=0).lost == 1
+
+
+@pytest.mark.parametrize(
+    "saved", [CLEAN, "\ufeff" + CLEAN, CLEAN.replace("\n", "\r\n \r\n"), CLEAN.strip(), CLEAN.replace("chat", "Chat")]
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, saved):
+    (file := tmp_path / "in.jsonl").write_bytes(saved.encode())
+    assert read(file) == [("-1", "1", "a", "é\u2028"), ("x", "2", "7", "")]
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (b"\n", "no messages"),
+        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.encode()[:-9], "line 2: Not valid JSON"),
+        (b"[1]", "line 1: Expected one JSON object"),
+        (b"[" * 100_000, "line 1: Not valid JSON"),
+        (b'{"chat": 1, "id": 1, "text": "x"}', "line 1: The field sender"),
+        (b'{"chat": true, "id": 1, "sender": 1, "text": "x"}', "line 1: chat must be"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, problem):
+    (file := tmp_path / "in.jsonl").write_bytes(content)
+    with pytest.raises(errors.InvalidInput, match=problem):
+        read(file)

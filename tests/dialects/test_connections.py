@@ -1,0 +1,185 @@
+"""Forks, lost connections and poolers."""
+
+import asyncio
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from sqlalchemy import make_url, text
+
+from persistence import Worker, errors
+from tests import cluster
+from tests.helpers import CHAT, MOMENT, Each, drain, only_postgres, race, run_python, until, wait_until
+
+
+def test_a_forked_child_has_its_own_connections_and_outlives_its_parents(db, keyring, open_store):
+    code = """
+        store = Store.open()
+        write = lambda text: asyncio.run(store.arun(lambda uow: uow.outbox.enqueue("chat", text)))
+        write("parent")
+        asyncio.run(store.aread(lambda uow: uow.state.get("k")))
+        if os.fork() == 0:
+            write("first child")
+            store.close()
+            sys.exit()
+        os.wait()
+        write("parent again")
+        (to_parent, from_child), (to_child, from_parent) = os.pipe(), os.pipe()
+        if os.fork() == 0:
+            write("second child")
+            os.write(from_child, b".")
+            os.read(to_child, 1)
+            write("second child, after the parent closed")
+            os._exit(0)
+        os.read(to_parent, 1)
+        store.close()
+        os.write(from_parent, b".")
+        os.wait()
+    """
+    run_python(code, db, keyring)
+    assert drain(Each(open_store(clock=None), "outbox")) == [
+        *("parent", "first child", "parent again"),
+        *("second child", "second child, after the parent closed"),
+    ]
+
+
+def test_a_child_forked_inside_a_unit_cannot_harm_it(db, kind, keyring, open_store):
+    code = """
+        store = Store.open(busy_timeout=timedelta(milliseconds=200))
+        with store.unit_of_work() as uow:
+            uow.outbox.enqueue("chat", "parent")
+            if os.fork() == 0:
+                for use in (lambda: uow.state.next("n"), lambda: store.run(lambda uow: uow.state.next("n"))):
+                    try:
+                        print(use(), flush=True)
+                    except errors.PersistenceError as error:
+                        print(error, flush=True)
+                os._exit(0)
+            os.wait()
+    """
+    inherited, own = run_python(code, db, keyring).splitlines()
+    assert "parent process" in inherited and ("forked" in own if kind == "sqlite" else own == "1")
+    assert drain(Each(open_store(clock=None), "outbox")) == ["parent"]
+
+
+def disconnect(raw):
+    others = "datname = current_database() AND pid <> pg_backend_pid()"
+    raw(f"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE {others}")
+
+
+@only_postgres
+def test_a_connection_lost_in_a_unit_fails_it_and_the_next_works(store, raw):
+    with pytest.raises(errors.StoreUnavailable) as caught, store.unit_of_work() as uow:
+        uow.state.next("n")
+        disconnect(raw)
+        uow.state.next("n")
+    assert not isinstance(caught.value, errors.OutcomeUnknown)
+    assert Each(store, "state").next("n") == 1
+
+
+@only_postgres
+def test_connections_lost_while_idle_are_replaced(store, raw):
+    state = Each(store, "state")
+    race(*[lambda: state.next("n")] * 4)
+    disconnect(raw)
+    with store.read() as uow:
+        assert (uow.state.counter("n"), state.next("n")) == (4, 5)
+
+
+@only_postgres
+def test_a_connection_lost_at_the_commit_is_never_retried(store, raw):
+    runs = []
+
+    def work(uow):
+        runs.append(uow.state.next("n"))
+        uow.after_commit(lambda: runs.append("committed"))
+        disconnect(raw)
+
+    with pytest.raises(errors.StoreUnavailable, match="outcome is unknown"):
+        store.run(work)
+    assert runs == [1]
+
+
+@only_postgres
+def test_a_full_server_disk_is_storage_full(store, raw):
+    raw("CREATE FUNCTION full_disk() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END'")
+    raw("CREATE TRIGGER full_disk BEFORE INSERT ON gw_messages EXECUTE FUNCTION full_disk()")
+    outbox = Each(store, "outbox")
+    with pytest.raises(errors.StorageFull):
+        outbox.enqueue(CHAT, "refused")
+    raw("DROP TRIGGER full_disk ON gw_messages")
+    outbox.enqueue(CHAT, "accepted")
+    assert drain(outbox) == ["accepted"]
+
+
+@only_postgres
+async def test_a_worker_outlives_a_restart_of_the_server(server, open_store):
+    if not isinstance(server, cluster.Throwaway):
+        pytest.skip("The server is not ours to restart")
+    store, seen, go = open_store(clock=None), [], asyncio.Event()
+
+    async def handler(claim):
+        seen.append((claim.payload, claim.attempts))
+        await go.wait()
+        return (lambda uow: uow.state.next("replies")) if claim.payload == "a" else None
+
+    Each(store, "outbox").enqueue_many([("a", "a"), ("b", "b")])
+    worker = Worker(store, "outbox", handler)
+    running = asyncio.create_task(worker.run())
+    await until(lambda: len(seen) == 2)
+    await asyncio.to_thread(server.stop)
+    try:
+        go.set()
+        await asyncio.sleep(0.3)
+    finally:
+        await asyncio.to_thread(server.start)
+    await store.arun(lambda uow: uow.outbox.enqueue("a", "after"))
+    await until(lambda: not Each(store, "outbox").lanes().items)
+    worker.stop()
+    await running
+    assert (seen, Each(store, "state").counter("replies")) == ([("a", 1), ("b", 1), ("after", 1)], 1)
+
+
+@pytest.fixture
+def pooled(db):
+    """The test's database behind PgBouncer in transaction mode, with two server connections."""
+    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+    if program is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("PgBouncer is not installed")
+    url, port, user = make_url(db), cluster.free_port(), cluster.unprivileged_user()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "users").write_text(f'"{url.username}" "{url.password or ""}"\n')
+        (folder / "ini").write_text(
+            f"[databases]\n* = host={url.host} port={url.port or 5432}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+            f"listen_port = {port}\nunix_socket_dir =\nauth_type = plain\nauth_file = users\n"
+            "pool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\n"
+        )
+        if user:
+            shutil.chown(folder, user)
+
+        def listening():
+            with closing(socket.socket()) as probe:
+                return probe.connect_ex(("127.0.0.1", port)) == 0
+
+        with subprocess.Popen([program, "-q", "ini"], cwd=folder, user=user) as bouncer:
+            try:
+                wait_until(listening)
+                yield url.set(host="127.0.0.1", port=port)
+            finally:
+                bouncer.kill()
+
+
+@only_postgres
+async def test_behind_a_pooler_in_transaction_mode(pooled, open_store):
+    seen = []
+    with open_store(pooled, busy_timeout=7000 * MOMENT) as store:
+        await asyncio.gather(*(store.arun(lambda uow, n=n: uow.outbox.enqueue(n % 5, n, key=n)) for n in range(40)))
+        await Worker(store, "outbox", lambda claim: seen.append(claim.payload)).run(until_idle=True)
+        assert store.run(lambda uow: uow.session.scalar(text("SHOW lock_timeout"))) == "7s"
+    assert sorted(seen) == list(range(40))

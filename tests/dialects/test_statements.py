@@ -1,0 +1,94 @@
+"""The per-message paths take few statements, and each of those goes through an index."""
+
+import re
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from persistence import Worker
+from persistence.core.transaction import Transaction
+from tests.helpers import CHAT, DAY, Each
+
+
+@pytest.fixture
+def statements(store, monkeypatch):
+    """The plan and arguments of each statement, in order."""
+    log, run = [], Transaction._run
+
+    def logged(self, action, statement, arguments, *shape):
+        log.append((statement.plan(self.context.database, self.link, *shape), arguments))
+        return run(self, action, statement, arguments, *shape)
+
+    monkeypatch.setattr(Transaction, "_run", logged)
+    return log
+
+
+def cycle(store, statements, count):
+    """How many statements each step takes, beside the one with which every write unit begins."""
+    outbox, counts = Each(store, "outbox"), []
+
+    def counted(step):
+        before = len(statements)
+        result = step()
+        counts.append(len(statements) - before - 1)
+        return result
+
+    counted(lambda: outbox.enqueue_many([(n, "x", f"{count} {n}") for n in range(count)]))
+    claims = counted(lambda: outbox.claim(count))
+    counted(lambda: outbox.ack_many(claims))
+    counted(lambda: Each(store, "dedup").first_seen(count, DAY))
+    return counts
+
+
+def test_statement_counts(store, statements):
+    assert cycle(store, statements, 1) == cycle(store, statements, 32) == [2, 4, 3, 1]
+
+
+async def test_a_worker_claims_and_acks_in_batches(store, statements):
+    async def handler(claim):
+        pass
+
+    Each(store, "outbox").enqueue_many([(n % 32, n) for n in range(640)])
+    statements.clear()
+    await Worker(store, "outbox", handler, concurrency=32, maintain_every=None).run(until_idle=True)
+    assert len(statements) < 640 / 32 * 10
+
+
+def scans_on_sqlite(db, plan, arguments):
+    with closing(sqlite3.connect(db)) as connection:
+        steps = [row[3] for row in connection.execute(f"EXPLAIN QUERY PLAN {plan.sql}", plan.pick(arguments))]
+    return [
+        step
+        for step in steps
+        if re.search(r"SCAN gw_(?!event_consumers)|AUTOMATIC|\(queue=\?( AND consumer=\?)?\)", step)
+    ]
+
+
+def scans_on_postgres(store, plan, arguments):
+    with store.unit_of_work() as uow:
+        explain = type(plan)(f"EXPLAIN {plan.sql}", plan.pick, plan.types)
+        steps = "\n".join(line for (line,) in uow._tx.link.fetch(explain, arguments))
+    # An index that is read without a condition is a scan too.
+    return re.findall(
+        r"(?:Seq Scan|Index (?:Only )?Scan.*) on gw_(?!event_consumers)\w+.*(?:\n(?! *Index Cond)|$)", steps
+    )
+
+
+def test_no_per_message_statement_scans_a_table(db, kind, store, statements, clock):
+    for count in (1, 36):
+        cycle(store, statements, count)
+    with store.unit_of_work() as uow:
+        uow.outbox.enqueue_many([(CHAT, "x", 1), (CHAT, "x", 1), (CHAT, "y", 2)] + [(n, "z") for n in range(4)])
+        uow.outbox.enqueue(CHAT, "later", not_before=clock() + DAY)
+        uow.outbox.fail(uow.outbox.claim(per_lane=2)[0], "no", permanent=True)
+        uow.outbox.find(CHAT, 1), uow.outbox.lane(CHAT), uow.outbox.dead_letters(), uow.inbox.addressed()
+        uow.state.set("k", 1), uow.state.set("k", 2), uow.state.get("k"), uow.state.next("n"), uow.dedup.seen("k")
+        uow.events.append("t", group="g"), uow.events.read(), uow.events.read(view="agent")
+        clock.advance(DAY)
+        uow.outbox.claim()
+    used = dict(statements)
+    assert len(used) > 25
+    for plan, arguments in used.items():
+        scans = scans_on_sqlite(db, plan, arguments) if kind == "sqlite" else scans_on_postgres(store, plan, arguments)
+        assert scans == [], plan.sql

@@ -1,0 +1,134 @@
+import asyncio
+import os
+import subprocess
+import sys
+import textwrap
+import time
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from pathlib import Path
+from threading import Barrier
+
+import pytest
+from sqlalchemy import URL, make_url, text
+
+from persistence import Scope, errors
+
+ROOT = Path(__file__).parent.parent
+MOMENT = timedelta(milliseconds=1)
+SECOND = timedelta(seconds=1)
+MINUTE = timedelta(minutes=1)
+DAY = timedelta(days=1)
+CHAT = Scope(app="bot1", chat=42, kind="direct")
+# Put together here, so that a traceback's source lines cannot contain it.
+PRIVATE = "-".join(["meet", "me", "at", "noon"])
+
+only_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
+only_postgres = pytest.mark.parametrize("kind", ["postgres"])
+
+
+def engine_url(db, driver=None):
+    if "://" in db:
+        return make_url(db).set(drivername=f"postgresql+{driver or 'psycopg'}")
+    return URL.create(f"sqlite+{driver or 'pysqlite'}", database=db)
+
+
+class Raw:
+    """SQL behind the store's back."""
+
+    def __init__(self, engine):
+        self.engine = engine
+
+    def __call__(self, sql, **parameters):
+        with self.engine.begin() as connection:
+            result = connection.execute(text(sql), parameters)
+            return result.all() if result.returns_rows else None
+
+    def value(self, sql, **parameters):
+        return self(sql, **parameters)[0][0]
+
+
+class Each:
+    """`Each(store, "outbox").claim()` makes one call in a unit of its own."""
+
+    def __init__(self, store, repository):
+        self.store = store
+        self._repository = repository
+
+    def __getattr__(self, method):
+        def call(*args, **options):
+            return self.store.run(lambda uow: getattr(getattr(uow, self._repository), method)(*args, **options))
+
+        return call
+
+
+def payloads(messages):
+    return [message.payload for message in messages]
+
+
+def drain(queue, **options):
+    """Claim and ack until nothing is due, and return the payloads."""
+    taken = []
+    while claims := queue.claim(**options):
+        taken += payloads(claims)
+        assert queue.ack_many(claims) == []
+    return taken
+
+
+def race(*functions):
+    """Start them together, each on a thread. Returns each one's result, or the library error that it raised."""
+    barrier = Barrier(len(functions))
+
+    def run(function):
+        barrier.wait()
+        try:
+            return function()
+        except errors.PersistenceError as error:
+            return error
+
+    with ThreadPoolExecutor(len(functions)) as threads:
+        return list(threads.map(run, functions))
+
+
+def elsewhere(function):
+    """Call it on another thread, and so on another connection."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "It never happened"
+        time.sleep(0.005)
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+def environment(db, keyring=None):
+    return {**os.environ, "PERSISTENCE_URL": db, "PERSISTENCE_KEYS": keyring.export() if keyring else ""}
+
+
+def start_python(code, db, keyring=None, *arguments):
+    prelude = "import asyncio, os, signal, sys\nfrom datetime import timedelta\nfrom persistence import *\n"
+    command = [sys.executable, "-c", prelude + textwrap.dedent(code), *map(str, arguments)]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen(command, env=environment(db, keyring), text=True, cwd=ROOT, **pipes)
+
+
+def run_python(code, db, keyring=None, *arguments, status=0):
+    with start_python(code, db, keyring, *arguments) as process:
+        output, problems = process.communicate()
+    assert process.returncode == status, problems
+    return output
+
+
+def everything_about(error):
+    """All that a log or an error tracker could show of an error, with those chained to it, hidden or not."""
+    chained = [other for other in (error.__cause__, error.__context__) if other is not None]
+    return "".join([*traceback.format_exception(error), repr(error), *map(everything_about, chained)])

@@ -1,0 +1,33 @@
+"""The wheel, and the examples in the docs."""
+
+import os
+import re
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.helpers import ROOT
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+
+
+def test_a_wheel_built_from_the_sdist_migrates_outside_the_checkout(tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "-n", "-o", tmp_path, ROOT], check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    code = "import persistence.core.schema as s, persistence.cli as c; print(s.MIGRATIONS); c.main()"
+    command = [sys.executable, "-c", code, "upgrade", "--db", "gateway.db"]
+    env = {**os.environ, "PYTHONPATH": str(tmp_path / "site")}
+    output = subprocess.run(command, cwd=tmp_path, env=env, check=True, capture_output=True, text=True).stdout
+    assert output.startswith(f"{(tmp_path / 'site').resolve()}/persistence/_migrations\nCreated schema")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path):
+    """A page's Python blocks are one program. What it prints must be what its `# prints:` comments say."""
+    program = "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+    done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.splitlines() == re.findall(r"# prints: (.*)", program)
