@@ -122,7 +122,7 @@ def upgrade() -> None:
         "gw_unacknowledged",
         sa.Column("id", Identifier, nullable=False),
         sa.Column("lane", Identifier, nullable=False),
-        sa.Column("sender", Identifier, nullable=False),
+        sa.Column("sender", Identifier),
         sa.Column("key", Identifier),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_gw_unacknowledged")),
     )
@@ -150,8 +150,9 @@ def upgrade() -> None:
         sa.Column("lane_id", Serial),
         sa.Column("seq", sa.BigInteger()),
         sa.Column("state", Identifier, nullable=False),
-        sa.Column("sender", Identifier, nullable=False),
+        sa.Column("sender", Identifier),
         sa.Column("key", Identifier),
+        sa.Column("key_space", Identifier),
         sa.Column("size", sa.BigInteger(), nullable=False),
         sa.Column("created_at", sa.BigInteger(), nullable=False),
         sa.Column("not_before", sa.BigInteger()),
@@ -190,13 +191,7 @@ def upgrade() -> None:
         **only("state = 'dead' OR state = 'held' OR state = 'scheduled'"),
     )
     op.create_index("ix_gw_messages_due", "gw_messages", ["queue", "state", "due_at"], **only("due_at IS NOT NULL"))
-    op.create_index(
-        "ix_gw_messages_key",
-        "gw_messages",
-        ["key", "lane", "sender", "consumer", "queue"],
-        unique=True,
-        **only("key IS NOT NULL"),
-    )
+    op.create_index("ix_gw_messages_key", "gw_messages", ["key", "key_space"], unique=True, **only("key IS NOT NULL"))
     op.create_index(
         "ix_gw_messages_line", "gw_messages", ["lane_id", "seq"], unique=True, **only("lane_id IS NOT NULL")
     )

@@ -16,6 +16,8 @@ def identifier(value: object, what: str) -> str:
     """An id as it is stored: 42 and "42" are the same one."""
     if type(value) is str and value.isascii() and 0 < len(value) <= LONGEST_ID and "\0" not in value:
         return value
+    if type(value) is int and -LARGEST_NUMBER < value < LARGEST_NUMBER:
+        return str(value)
     if isinstance(value, bool) or not isinstance(value, str | int):
         raise InvalidInput(f"{what} must be a string or an integer, not {type(value).__name__}.")
     if isinstance(value, int):

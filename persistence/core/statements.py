@@ -23,6 +23,7 @@ from sqlalchemy import (
     Select,
     Text,
     bindparam,
+    select,
 )
 from sqlalchemy.engine import Dialect
 from sqlalchemy.types import TypeEngine
@@ -69,6 +70,8 @@ class Statement:
         parameters += [database.typed(bind(type_)) for type_ in self._types[width:]]
         construct: Any = self._build(database, *parameters) if self._takes_database else self._build(*parameters)
         writes = construct.is_dml or construct._for_update_arg is not None
+        if not construct.is_dml:
+            construct = database.row_by_row(construct)
 
         class Compiler(style.statement_compiler):  # type: ignore[misc,name-defined]
             def visit_bindparam(self, bind: BindParameter[Any], **options: Any) -> Any:
@@ -81,6 +84,12 @@ class Statement:
         order = compiled.positiontup
         types = [compiled.binds[name].type for name in order]
         return Plan(str(compiled), _picker([positions[name] for name in order]), types, writes)
+
+
+def extreme(column: Any, *where: Any, last: bool = False) -> ColumnElement[Any]:
+    """Like `min` or `max`, but sure to be read from the end of an index."""
+    ordered = select(column).where(*where, column.is_not(None)).order_by(column.desc() if last else column)
+    return ordered.limit(1).scalar_subquery()
 
 
 def _picker(positions: Sequence[int]) -> Callable[[Row], Row]:

@@ -66,7 +66,13 @@ class Database(ForkAware, ABC):
     def insert_each(self, table: Any, values: Mapping[str, Any], *where: Any) -> Insert:
         """An INSERT that also serves a batch, and whose values may come from other tables."""
         # Without a WHERE, SQLite would read the ON of ON CONFLICT as the start of a join condition.
-        return self.insert(table).from_select(list(values), select(*values.values()).where(*where or [true()]))
+        source = select(*values.values()).where(*where or [true()])
+        return self.insert(table).from_select(list(values), self.row_by_row(source) if where else source)
+
+    @staticmethod
+    def row_by_row(query: Any) -> Any:
+        """Make a query go through its batch in order and look each row up, whatever the statistics say."""
+        return query
 
     @staticmethod
     @abstractmethod
@@ -183,7 +189,7 @@ class Database(ForkAware, ABC):
             return link
         except Exception as error:
             failure = error if isinstance(error, PersistenceError) else self.translate(error)
-        if connection is not None:
+        if connection is not None and not connection.closed:
             connection.invalidate()
         raise failure
 

@@ -6,7 +6,22 @@ from importlib.util import find_spec
 from threading import Event
 from typing import Any
 
-from sqlalchemy import ARRAY, URL, BigInteger, BindParameter, ColumnElement, Connection, Engine, cast, column, func
+from sqlalchemy import (
+    ARRAY,
+    URL,
+    BigInteger,
+    BindParameter,
+    ColumnElement,
+    Connection,
+    Engine,
+    TableValuedAlias,
+    cast,
+    column,
+    func,
+    literal_column,
+    select,
+    true,
+)
 from sqlalchemy.dialects.postgresql import Insert, insert
 from sqlalchemy.types import TypeEngine
 
@@ -37,6 +52,7 @@ _PLANNER = {
     "enable_bitmapscan": "off",
     "enable_hashjoin": "off",
     "enable_mergejoin": "off",
+    "enable_sort": "off",
     "jit": "off",
 }
 
@@ -73,6 +89,15 @@ class Postgres(Database):
         arrays = [Postgres.typed(bind(ARRAY(type_))) for type_ in types]
         columns = [column(f"column{number}", type_) for number, type_ in enumerate(types, 1)]
         return list(func.unnest(*arrays).table_valued(*columns).render_derived("batch").c)
+
+    @staticmethod
+    def row_by_row(query: Any) -> Any:
+        # Statistics taken while a queue was idle would have it read a whole index for each batch.
+        for source in query.get_final_froms():
+            if isinstance(source, TableValuedAlias):
+                lookup = query.correlate(source).offset(literal_column("0")).lateral("found")
+                return select(lookup).select_from(source.join(lookup, true()))
+        return query
 
     @staticmethod
     def typed(parameter: BindParameter[Any]) -> ColumnElement[Any]:

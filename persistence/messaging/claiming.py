@@ -9,7 +9,7 @@ from sqlalchemy import Executable, false, func, select
 
 from persistence.core.clock import new_id
 from persistence.core.scope import decode_lane
-from persistence.core.statements import Int, Query, Statement, Str
+from persistence.core.statements import Int, Query, Statement, Str, extreme
 from persistence.errors import KeyUnavailable, Unreadable
 from persistence.messaging import leases
 from persistence.messaging.lanes import PAYLOAD, PROGRESS, Lane, Lanes, select_lanes
@@ -28,7 +28,7 @@ class _Front(NamedTuple):
     seq: int
     id: str
     key: str | None
-    sender: str
+    sender: str | None
     size: int
     expires_at: int | None
     attempts: int
@@ -106,7 +106,8 @@ class Claiming:
     def _deliverable(self, lane: Lane, front: list[_Front]) -> list[_Opened]:
         """The next run of a lane. What can never be delivered becomes a dead letter on the way."""
         lanes = self.lanes
-        while lane.depth and self._buried < _MOST_TIDIED:
+        most = self._buried + _MOST_TIDIED // 2  # So that a flood of them in one lane holds up no other.
+        while lane.depth and self._buried < most:
             if len(front) < self.per_lane and len(front) < lane.depth:  # Some numbers are gone from the line.
                 front = [_Front._make(row) for row in lanes.tx.rows(_first, lane.id, lane.head, self.per_lane)]
                 lane.head = front[0].seq
@@ -158,7 +159,7 @@ class Claiming:
                 "queue": self.lanes.queue,
                 "consumer": lane.consumer,
                 "key": key,
-                "sender": sender or None,
+                "sender": sender,
                 "payload": payload,
                 "progress": progress,
                 "attempts": attempts + 1,
@@ -190,7 +191,9 @@ def next_due(lanes: Lanes, consumer: str) -> int | None:
 
 def select_due(queue: Any, state: str, now: Any, limit: Any) -> Query:
     """The messages in a state whose `due_at` has passed. It locks their lanes, and skips locked ones."""
-    due = select(MessageRow.id, MessageRow.consumer, MessageRow.lane_id).join(LaneRow)
+    # Joined so that the index on lanes does not apply, which after an idle spell looks free to read whole.
+    due = select(MessageRow.id, MessageRow.consumer, MessageRow.lane_id)
+    due = due.join(LaneRow, LaneRow.id == func.coalesce(MessageRow.lane_id, 0))
     due = due.where(MessageRow.queue == queue, MessageRow.state == state, MessageRow.due_at <= now)
     return due.order_by(MessageRow.due_at).limit(limit).with_for_update(of=LaneRow, key_share=True, skip_locked=True)
 
@@ -213,11 +216,8 @@ def _ready(queue: Str, consumer: Str, now: Int, limit: Int) -> Executable:
 
 @Statement
 def _next_due(queue: Str, consumer: Str) -> Executable:
-    lane = select(func.min(LaneRow.ready_at)).where(*_running(queue, consumer), LaneRow.ready_at.is_not(None))
-    scheduled = select(func.min(MessageRow.due_at)).where(
-        MessageRow.queue == queue, MessageRow.state == "scheduled", MessageRow.due_at.is_not(None)
-    )
-    return select(lane.scalar_subquery(), scheduled.scalar_subquery())
+    scheduled = MessageRow.queue == queue, MessageRow.state == "scheduled"
+    return select(extreme(LaneRow.ready_at, *_running(queue, consumer)), extreme(MessageRow.due_at, *scheduled))
 
 
 def _select_front(lane_id: Any, head: Any) -> Query:

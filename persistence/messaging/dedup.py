@@ -13,7 +13,7 @@ from persistence.core.clock import duration
 from persistence.core.inputs import LARGEST_NUMBER, Id, identifier
 from persistence.core.retention import Rule, beyond_cap, deleting, trim_is_due
 from persistence.core.scope import KeyName, encode_key
-from persistence.core.statements import Blob, Bool, Int, Statement, Str
+from persistence.core.statements import Blob, Bool, Int, Statement, Str, extreme
 from persistence.core.tables import Seal
 from persistence.core.transaction import Transaction
 from persistence.dialects.base import Database
@@ -92,7 +92,7 @@ def _upsert(
     db: Database, digest: Str, namespace: Str, expires_at: Int, value: Blob, now: Int, overwrite: Bool
 ) -> Executable:
     other = aliased(DedupRow)
-    last = select(func.max(other.seq)).where(other.namespace == namespace).scalar_subquery()
+    last = extreme(other.seq, other.namespace == namespace, last=True)
     insert = db.insert(DedupRow).values(
         digest=digest, namespace=namespace, seq=func.coalesce(last, 0) + 1, expires_at=expires_at, value=value
     )

@@ -17,7 +17,7 @@ from persistence.messaging.intake import Options, draft, find_keys, put, terms
 from persistence.messaging.lanes import PENDING, select_lanes
 from persistence.messaging.queue import Queue
 from persistence.messaging.records import DEFAULT_CONSUMER, Addressed, Receipt, Removal, Unacknowledged
-from persistence.messaging.tables import LaneRow, MessageRow, UnacknowledgedRow
+from persistence.messaging.tables import LaneRow, MessageRow, UnacknowledgedRow, key_space
 
 
 class Inbox(Queue):
@@ -42,8 +42,8 @@ class Inbox(Queue):
             return put(lanes, names[0], [message], common)[0]
         with lanes.tx.savepoint():
             # A redelivery may name a new consumer, whose copy must share the original's id.
-            keys = [] if message.key is None else [(message.lane, message.key, name) for name in names]
-            if known := lanes.tx.rows_each(find_keys, keys, lanes.queue, common.sender):
+            keys = [(message.key, key_space(lanes.queue, name, message.lane, common.sender)) for name in names]
+            if message.key and (known := lanes.tx.rows_each(find_keys, keys)):
                 message = message._replace(id=min(row[2] for row in known))
             receipts = []
             for name in names:
@@ -80,12 +80,12 @@ class Inbox(Queue):
     def mark_unacknowledged(self, message_id: Id) -> None:
         """Note that the platform has not been told of this message yet."""
         message = self.get(message_id)
-        self._lanes.tx.change(_mark, message.id, encode_lane(message.lane), message.sender or "", message.key)
+        self._lanes.tx.change(_mark, message.id, encode_lane(message.lane), message.sender, message.key)
 
     def take_unacknowledged(self, limit: int = 1000, *, settled_only: bool = True) -> list[Unacknowledged]:
         """The marked messages that can now be acknowledged upstream. Each is returned once."""
         return [
-            Unacknowledged(id=id_, lane=decode_lane(lane), sender=sender or None, key=key)
+            Unacknowledged(id=id_, lane=decode_lane(lane), sender=sender, key=key)
             for id_, lane, sender, key in sorted(self._lanes.tx.rows(_take, not settled_only, number(limit, "limit")))
         ]
 

@@ -8,14 +8,14 @@ from sqlalchemy import Executable, case, func, select
 
 from persistence.core import payloads
 from persistence.core.clock import duration, instant, ticks
-from persistence.core.inputs import Id, identifier
+from persistence.core.inputs import Id, identifier, optional_identifier
 from persistence.core.scope import LaneName, encode_lane
 from persistence.core.statements import Blob, Bool, Int, Statement, Str
 from persistence.dialects.base import Database
 from persistence.messaging.caps import enforce_caps
 from persistence.messaging.lanes import PAYLOAD, Lanes, shown_state
 from persistence.messaging.records import Receipt
-from persistence.messaging.tables import UNIQUE_KEY, UNIQUE_LANE, LaneRow, MessageRow, keyed, lane_named
+from persistence.messaging.tables import UNIQUE_KEY, UNIQUE_LANE, LaneRow, MessageRow, key_space, lane_named
 
 
 class Options(TypedDict, total=False):
@@ -47,7 +47,7 @@ class Draft(NamedTuple):
 class Terms(NamedTuple):
     """What the messages of one call have in common, in the order that the insert takes it."""
 
-    sender: str
+    sender: str | None
     state: str
     now: int
     not_before: int | None
@@ -82,9 +82,10 @@ def terms(
         state, wait = "scheduled", start - now
     else:
         state, wait = "queued", lifetime
-    who = "" if sender is None else identifier(sender, "sender")
     due_at = None if wait is None else now + wait
-    return Terms(who, state, now, start, lifetime, due_at, bool(at_most_once), bool(addressed))
+    return Terms(
+        optional_identifier(sender, "sender"), state, now, start, lifetime, due_at, bool(at_most_once), bool(addressed)
+    )
 
 
 def _span(ttl: timedelta | None) -> int | None:
@@ -121,12 +122,13 @@ def _store(lanes: Lanes, consumer: str, drafts: Sequence[Draft], common: Terms) 
     for message_id, lane, key, data in drafts:
         total = totals[lane]
         total[1] -= 1
+        space = key and key_space(queue, consumer, lane, common.sender)
         if key is not None:
-            if (lane, key) in keys:
+            if (key, space) in keys:
                 continue
-            keys.add((lane, key))
+            keys.add((key, space))
         sealed = seal(data, PAYLOAD.at(queue, consumer, lane, message_id))
-        rows.append((message_id, lane, total[1], key or "", sealed, len(data)))
+        rows.append((message_id, lane, total[1], key or "", space or "", sealed, len(data)))
     inserted = tx.change_each(_insert_unless_repeated if keys else _insert, rows, queue, consumer, *common)
     if inserted and state != "held":
         lanes.wake(consumer)
@@ -139,7 +141,8 @@ def _undo_repeats(
     lanes: Lanes, consumer: str, drafts: Sequence[Draft], common: Terms, some_are_new: bool
 ) -> list[Receipt]:
     keys = list({(one.lane, one.key) for one in drafts if one.key is not None})
-    found = lanes.tx.rows_each(find_keys, keys, consumer, lanes.queue, common.sender)
+    spaces = [(key, key_space(lanes.queue, consumer, lane, common.sender)) for lane, key in keys]
+    found = lanes.tx.rows_each(find_keys, spaces)
     originals = {(lane, key): (id_, shown_state(*rest)) for lane, key, id_, *rest in found}
     locked = lanes.lock((lane, consumer) for lane, _ in keys)
     receipts: list[Receipt | None] = []
@@ -184,14 +187,15 @@ def _inserting(unless_repeated: bool) -> Statement:
 
     @Statement
     def insert(
-        db: Database, message_id: Str, lane: Str, behind: Int, key: Str, payload: Blob, size: Int,
+        db: Database, message_id: Str, lane: Str, behind: Int, key: Str, space: Str, payload: Blob, size: Int,
         queue: Str, consumer: Str, sender: Str, state: Str, now: Int, not_before: Int, ttl: Int, due_at: Int,
         at_most_once: Bool, addressed: Bool,
     ) -> Executable:  # fmt: skip
         values: dict[str, Any] = {"id": message_id}
         values |= {"consumer": LaneRow.consumer, "queue": LaneRow.queue, "lane": LaneRow.name}
         values |= {"lane_id": LaneRow.id, "seq": case((state == "queued", LaneRow.tail - behind)), "state": state}
-        values |= {"sender": sender, "key": func.nullif(key, ""), "payload": payload, "size": size}
+        values |= {"sender": sender, "key": func.nullif(key, ""), "key_space": func.nullif(space, "")}
+        values |= {"payload": payload, "size": size}
         values |= {"created_at": now, "not_before": not_before, "ttl": ttl, "due_at": due_at}
         values |= {"at_most_once": at_most_once, "addressed": addressed}
         rows = db.insert_each(MessageRow, values, *lane_named(lane, consumer, queue))
@@ -206,7 +210,7 @@ _insert, _insert_unless_repeated = _inserting(False), _inserting(True)
 
 
 @Statement
-def find_keys(lane: Str, key: Str, consumer: Str, queue: Str, sender: Str) -> Executable:
+def find_keys(key: Str, space: Str) -> Executable:
     m = MessageRow
     leased_to = select(LaneRow.leased_to).where(LaneRow.id == m.lane_id).scalar_subquery()
-    return select(m.lane, m.key, m.id, m.state, m.seq, leased_to).where(*keyed(key, lane, sender, consumer, queue))
+    return select(m.lane, m.key, m.id, m.state, m.seq, leased_to).where(m.key == key, m.key_space == space)

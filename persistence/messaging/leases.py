@@ -48,7 +48,7 @@ def ack(lanes: Lanes, locked: Mapping[int, Lane], claims: Iterable[Claim], now: 
         if seq != lane.head:
             raise StateConflict("A run is acked from its front. Ack the earlier claims of this lane first.")
         lane.head, lane.depth, lane.size = next_seq, lane.depth - 1, lane.size - size
-        acked.append((lane_id, seq))
+        acked.append((claim.id, claim.consumer))
         if seq == lane.leased_to:
             lane.end_lease()
             lane.turn = turn + len(ended)
@@ -140,10 +140,10 @@ def _backoff(lanes: Lanes, attempts: int) -> int:
 
 
 @Statement
-def _ack(lane_id: Int, seq: Int, forget_at: Int) -> Executable:
+def _ack(message_id: Str, consumer: Str, forget_at: Int) -> Executable:
     return (
         update(MessageRow)
-        .where(MessageRow.lane_id == lane_id, MessageRow.seq == seq)
+        .where(MessageRow.id == message_id, MessageRow.consumer == consumer)
         .values(state="acked", attempts=MessageRow.attempts + 1, due_at=forget_at)
         .values(lane_id=null(), payload=null(), progress=null(), error=null())
     )

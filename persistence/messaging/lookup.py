@@ -15,15 +15,15 @@ from persistence.dialects.link import Row
 from persistence.errors import KeyUnavailable, Unreadable
 from persistence.messaging.lanes import ERROR, PAYLOAD, Lanes, shown_state
 from persistence.messaging.records import Addressed, Content, LaneStatus, Message
-from persistence.messaging.tables import LaneRow, MessageRow, keyed
+from persistence.messaging.tables import LaneRow, MessageRow, key_space
 
 
 def copies(lanes: Lanes, message_id: str) -> list[Message]:
     return [_message(lanes, row) for row in lanes.tx.rows(_copies, message_id, lanes.queue)]
 
 
-def by_key(lanes: Lanes, consumer: str, lane: str, sender: str, key: str) -> Message | None:
-    rows = lanes.tx.rows(_by_key, lanes.queue, consumer, lane, sender, key)
+def by_key(lanes: Lanes, consumer: str, lane: str, sender: str | None, key: str) -> Message | None:
+    rows = lanes.tx.rows(_by_key, key, key_space(lanes.queue, consumer, lane, sender))
     return _message(lanes, rows[0]) if rows else None
 
 
@@ -82,7 +82,7 @@ def _message(lanes: Lanes, row: Row) -> Message:
         lane=decode_lane(lane),
         consumer=consumer,
         key=key,
-        sender=sender or None,
+        sender=sender,
         state=state,
         attempts=attempts + (state == "leased"),
         uncertain=uncertain,
@@ -133,8 +133,8 @@ def _copies(message_id: Str, queue: Str) -> Executable:
 
 
 @Statement
-def _by_key(queue: Str, consumer: Str, lane: Str, sender: Str, key: Str) -> Executable:
-    return _messages(*keyed(key, lane, sender, consumer, queue))
+def _by_key(key: Str, space: Str) -> Executable:
+    return _messages(MessageRow.key == key, MessageRow.key_space == space)
 
 
 def _in_state(state: str) -> Statement:

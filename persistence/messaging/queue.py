@@ -158,7 +158,7 @@ class Queue:
         names = (
             identifier(consumer, "consumer"),
             encode_lane(lane),
-            optional_identifier(sender, "sender") or "",
+            optional_identifier(sender, "sender"),
         )
         return lookup.by_key(self._lanes, *names, identifier(key, "key"))
 

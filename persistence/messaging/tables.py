@@ -1,5 +1,7 @@
 """The tables of queues, dedup, state and events."""
 
+from functools import lru_cache
+from hashlib import blake2b
 from typing import Any
 
 from sqlalchemy import (
@@ -20,7 +22,7 @@ from persistence.core.tables import Base, clear, sealed
 from persistence.dialects.ddl import Serial, only
 
 UNIQUE_LANE = ("name", "consumer", "queue")
-UNIQUE_KEY = ("key", "lane", "sender", "consumer", "queue")
+UNIQUE_KEY = ("key", "key_space")
 _ZERO = text("0")
 _MESSAGE = ("queue", "consumer", "lane", "id")
 
@@ -104,8 +106,10 @@ class MessageRow(Base):
     lane_id: Mapped[int | None] = mapped_column(ForeignKey(LaneRow.id))
     seq: Mapped[int | None]
     state: Mapped[str] = clear()
-    sender: Mapped[str] = clear()  # Empty for none, since a unique index takes NULLs to differ.
+    sender: Mapped[str | None] = clear()
     key: Mapped[str | None] = clear()
+    # With a key: a digest of queue, consumer, lane and sender, which together may be too long for an index.
+    key_space: Mapped[str | None] = clear()
     size: Mapped[int]
     created_at: Mapped[int]
     not_before: Mapped[int | None]
@@ -129,8 +133,9 @@ def lane_named(*values: Any) -> list[ColumnElement[bool]]:
     return [getattr(LaneRow, name) == value for name, value in zip(UNIQUE_LANE, values, strict=True)]
 
 
-def keyed(*values: Any) -> list[ColumnElement[bool]]:
-    return [getattr(MessageRow, name) == value for name, value in zip(UNIQUE_KEY, values, strict=True)]
+@lru_cache(maxsize=4096)
+def key_space(queue: str, consumer: str, lane: str, sender: str | None) -> str:
+    return blake2b("\0".join((queue, consumer, lane, sender or "")).encode(), digest_size=16).hexdigest()
 
 
 class UnacknowledgedRow(Base):
@@ -140,7 +145,7 @@ class UnacknowledgedRow(Base):
 
     id: Mapped[str] = clear(primary_key=True)
     lane: Mapped[str] = clear()
-    sender: Mapped[str] = clear()
+    sender: Mapped[str | None] = clear()
     key: Mapped[str | None] = clear()
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from persistence import Worker
 from persistence.core.transaction import Transaction
-from tests.helpers import CHAT, DAY, Each
+from tests.helpers import CHAT, DAY, Each, drain
 
 
 @pytest.fixture
@@ -69,13 +69,12 @@ def scans_on_postgres(store, plan, arguments):
     with store.unit_of_work() as uow:
         explain = type(plan)(f"EXPLAIN {plan.sql}", plan.pick, plan.types)
         steps = "\n".join(line for (line,) in uow._tx.link.fetch(explain, arguments))
-    # An index that is read without a condition is a scan too.
-    return re.findall(
-        r"(?:Seq Scan|Index (?:Only )?Scan.*) on gw_(?!event_consumers)\w+.*(?:\n(?! *Index Cond)|$)", steps
-    )
+    # An index that is read without a condition, or before the batch that says which rows, is a scan too.
+    unbounded = r"(?:Seq Scan|Index (?:Only )?Scan.*) on gw_(?!event_consumers)\w+.*(?:\n(?! *Index Cond)|$)"
+    return re.findall(f"{unbounded}|Join Filter.*batch", steps)
 
 
-def test_no_per_message_statement_scans_a_table(db, kind, store, statements, clock):
+def test_no_per_message_statement_scans_a_table(db, kind, store, statements, clock, engine):
     for count in (1, 36):
         cycle(store, statements, count)
     with store.unit_of_work() as uow:
@@ -88,6 +87,10 @@ def test_no_per_message_statement_scans_a_table(db, kind, store, statements, clo
         clock.advance(DAY)
         uow.outbox.claim()
     used = dict(statements)
+    # The worst statistics: those of a queue that has been idle.
+    drain(Each(store, "outbox"), limit=100)
+    with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+        connection.exec_driver_sql("VACUUM ANALYZE" if kind == "postgres" else "VACUUM")
     assert len(used) > 25
     for plan, arguments in used.items():
         scans = scans_on_sqlite(db, plan, arguments) if kind == "sqlite" else scans_on_postgres(store, plan, arguments)

@@ -54,8 +54,13 @@ def test_a_promoted_key_becomes_the_primary(file):
 
 @pytest.mark.parametrize(
     "resave",
-    [lambda text: "\ufeff" + text, lambda text: text.replace("\n", " \r\n\r\n  "), str.upper, str.strip]
-    + [lambda text: "\n".join(reversed(text.splitlines()))],
+    [
+        lambda text: "\ufeff" + text,
+        lambda text: text.replace("\n", " \r\n\r\n  "),
+        str.upper,
+        str.strip,
+        lambda text: "\n".join(reversed(text.splitlines())),
+    ],
 )
 def test_a_file_that_an_editor_saved_reads_the_same(file, resave):
     keyring = Keyring.from_file(file, create=True)
