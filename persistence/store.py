@@ -16,7 +16,7 @@ from persistence.core.retention import MaintenanceReport, run_rules
 from persistence.core.runner import Runner
 from persistence.core.signals import Signals
 from persistence.core.transaction import Context, Transaction
-from persistence.core.transactor import Transactor
+from persistence.core.transactor import Transactor, Unit
 from persistence.dialects import Target, open_database
 from persistence.errors import InvalidInput
 from persistence.messaging import numbering
@@ -111,15 +111,17 @@ class Store:
 
     def unit_of_work(self) -> AbstractContextManager[UnitOfWork]:
         """Commits on a clean exit, and rolls back otherwise."""
-        return self._unit(self._transactor.unit())
+        return Unit(self._transactor, False, self._unit)
 
     def read(self) -> AbstractContextManager[UnitOfWork]:
         """One snapshot, which takes no write lock."""
-        return self._unit(self._transactor.unit(readonly=True))
+        return Unit(self._transactor, True, self._unit)
 
-    def join(self, session: Session | Connection) -> AbstractContextManager[UnitOfWork]:
+    @contextmanager
+    def join(self, session: Session | Connection) -> Iterator[UnitOfWork]:
         """A unit inside the application's transaction. It commits and rolls back with that."""
-        return self._unit(joined.join(self._transactor, session))
+        with joined.join(self._transactor, session) as tx:
+            yield self._unit(tx)
 
     def run(self, function: Callable[[UnitOfWork], T]) -> T:
         """Run `function(uow)` as a unit of work, and return its result once the commit is durable.
@@ -158,13 +160,10 @@ class Store:
     def _on_unit(self, function: Callable[[UnitOfWork], T]) -> Callable[[Transaction], T]:
         if not callable(function):
             raise InvalidInput("Pass a function that takes the unit of work, such as lambda uow: ...")
-        policies = self._policies
-        return lambda tx: function(UnitOfWork(tx, policies))
+        return lambda tx: function(UnitOfWork(tx, self._policies))
 
-    @contextmanager
-    def _unit(self, transaction: AbstractContextManager[Transaction]) -> Iterator[UnitOfWork]:
-        with transaction as tx:
-            yield UnitOfWork(tx, self._policies)
+    def _unit(self, tx: Transaction) -> UnitOfWork:
+        return UnitOfWork(tx, self._policies)
 
 
 def _policy(given: P | None, kind: type[P]) -> P:

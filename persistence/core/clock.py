@@ -4,6 +4,7 @@ import os
 import secrets
 import time
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
 from itertools import count
 
 from persistence.errors import InvalidInput
@@ -26,6 +27,11 @@ def duration(value: timedelta, what: str, *, zero: bool = False) -> int:
     if not isinstance(value, timedelta) or value < _ZERO or not (value or zero):
         least = "zero or more" if zero else "more than zero"
         raise InvalidInput(f"{what} must be a timedelta of {least}, such as timedelta(seconds=30).")
+    return _microseconds(value)
+
+
+@lru_cache(maxsize=64)
+def _microseconds(value: timedelta) -> int:
     return min(value, _LONGEST) // _MICROSECOND
 
 

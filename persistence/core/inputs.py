@@ -1,5 +1,6 @@
 """Checks on ids and numbers, and the bases of the values that go in and out."""
 
+from functools import cache
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
@@ -62,10 +63,15 @@ class Record(BaseModel):
         """A record from all of its fields, unchecked. For the paths that every message takes."""
         record = object.__new__(cls)
         _set(record, "__dict__", fields)
-        _set(record, "__pydantic_fields_set__", set(fields))
+        _set(record, "__pydantic_fields_set__", _field_names(cls))
         _set(record, "__pydantic_extra__", None)
         _set(record, "__pydantic_private__", None)
         return record
+
+
+@cache
+def _field_names(kind: type[Record]) -> set[str]:
+    return set(kind.model_fields)
 
 
 class Value(Record):

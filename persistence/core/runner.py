@@ -7,11 +7,11 @@ import random
 from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from threading import Lock
 from time import monotonic, sleep
 from types import CoroutineType
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from persistence.core.transaction import Transaction, run_callbacks
 from persistence.core.transactor import Transactor
@@ -28,13 +28,12 @@ _SAVEPOINT = "gw_job"
 
 
 class _Job:
-    __slots__ = ("callbacks", "context", "done", "error", "function", "future", "result", "since", "tries")
+    __slots__ = ("callbacks", "context", "done", "error", "function", "future", "result", "since")
 
     def __init__(self, function: Callable[[Transaction], Any]) -> None:
         self.function = function
         self.context = contextvars.copy_context()
         self.since = monotonic()
-        self.tries = 0
         self.result: Any = None
         self.error: BaseException | None = None
         self.callbacks: list[Callable[[], object]] = []
@@ -65,6 +64,7 @@ class Runner(ForkAware):
 
     def after_fork_in_child(self) -> None:
         self._waiting: deque[_Job] = deque()
+        self._watched: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
         self._called = False
         self._threads = ThreadPoolExecutor(self._pool.size, thread_name_prefix="persistence")
 
@@ -78,9 +78,7 @@ class Runner(ForkAware):
         if self._shares and (self._waiting or not self._pool.free):
             self._wait_for(job)
         else:
-            own = deque([job])
-            while own:
-                self._transact(own)
+            self._transact_alone(job)
         run_callbacks(job.callbacks)
         result: T = job.outcome()
         return result
@@ -92,11 +90,10 @@ class Runner(ForkAware):
         job = _Job(function)
         future = job.future = loop.create_future()
         self._submit(job)
-        timer = loop.call_later(self._timeout, self._expire, job)
-        try:
-            await future
-        finally:
-            timer.cancel()
+        if loop not in self._watched:
+            self._watched.add(loop)
+            loop.call_later(self._timeout, self._expire, loop)
+        await future
         result: T = job.outcome()
         return result
 
@@ -109,22 +106,12 @@ class Runner(ForkAware):
             self._threads.submit(self._serve)
         except RuntimeError:
             self._called = False
-            if self._withdraw(job):
+            if _withdraw(self._waiting, job):
                 raise StoreUnavailable("The store is closed. Open a new one.") from None
 
     def _deadline(self, job: _Job) -> float:
         # A long queue that moves is not a lock that is stuck.
         return max(job.since, self._last_commit) + self._timeout
-
-    def _withdraw(self, job: _Job) -> bool:
-        while True:
-            try:
-                self._waiting.remove(job)
-                return True
-            except ValueError:
-                return False
-            except (RuntimeError, IndexError):  # Another thread changed the queue meanwhile.
-                continue
 
     def _wait_for(self, job: _Job) -> None:
         done = job.done = Lock()
@@ -132,32 +119,39 @@ class Runner(ForkAware):
         self._submit(job)
         try:
             while not done.acquire(timeout=max(0.05, self._deadline(job) - monotonic())):
-                if monotonic() >= self._deadline(job) and self._withdraw(job):
+                if monotonic() >= self._deadline(job) and _withdraw(self._waiting, job):
                     raise busy()
         except BaseException:
-            self._withdraw(job)
+            _withdraw(self._waiting, job)
             raise
 
-    def _expire(self, job: _Job) -> None:
-        assert job.future is not None
-        if job.future.done():
-            return
-        left = self._deadline(job) - monotonic()
-        if left <= 0 and self._withdraw(job):
-            _resolve([job.fail(busy())])
-        else:
-            job.future.get_loop().call_later(max(0.05, left), self._expire, job)
+    def _expire(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Fail the loop's jobs that have waited too long. One timer serves them all."""
+        for job in self._waiting.copy():
+            if job.future is not None and job.future.get_loop() is loop:
+                if (left := self._deadline(job) - monotonic()) > 0:
+                    loop.call_later(left, self._expire, loop)
+                    return
+                if _withdraw(self._waiting, job):
+                    _resolve([job.fail(busy())])
+        self._watched.discard(loop)
 
     def _serve(self) -> None:
         self._called = False
         while self._waiting:
-            jobs = self._waiting
-            if not self._shares:
-                jobs = deque(filter(None, [_next(self._waiting)]))
-                while jobs:
-                    _deliver(self._transact(jobs))
-            else:
-                _deliver(self._transact(jobs))
+            if self._shares:
+                _deliver(self._transact(self._waiting))
+            elif job := _next(self._waiting):
+                _deliver(self._transact_alone(job))
+
+    def _transact_alone(self, job: _Job) -> list[_Job]:
+        """Only here can there be a deadlock, since functions that share commits have one writer."""
+        for attempt in range(1, _DEADLOCK_TRIES + 1):
+            ended = self._transact(deque([job]))
+            if not isinstance(job.error, Deadlock) or attempt == _DEADLOCK_TRIES:
+                break
+            sleep(random.uniform(0, 0.005 * 2**attempt))
+        return ended
 
     def _transact(self, jobs: deque[_Job]) -> list[_Job]:
         """Take jobs into one transaction. Returns those that ended; the others are back in the queue."""
@@ -165,21 +159,19 @@ class Runner(ForkAware):
         thread = None if self._readonly else transactor.enter()
         try:
             try:
-                root = transactor.begin(self._pool, self._deadline(jobs[0]), self._readonly)
-            except IndexError:  # The last job was withdrawn.
+                oldest = jobs[0]
+            except IndexError:  # It was withdrawn.
                 return []
-            except BaseException as error:
-                return [job.fail(error) for job in filter(None, [_next(jobs)])]
             try:
-                ended = self._fill_and_commit(root, jobs)
+                root = transactor.begin(self._pool, self._deadline(oldest), self._readonly)
+            except BaseException as error:
+                return [oldest.fail(error)] if _withdraw(jobs, oldest) else []
+            try:
+                return self._fill_and_commit(root, jobs)
             finally:
                 transactor.end(root, self._pool)
         finally:
             transactor.leave(thread)
-        if len(ended) == 1 and isinstance(ended[0].error, Deadlock) and ended[0].tries < _DEADLOCK_TRIES:
-            sleep(random.uniform(0, 0.005 * 2 ** ended[0].tries))
-            jobs.appendleft(ended.pop())
-        return ended
 
     def _fill_and_commit(self, root: Transaction, jobs: deque[_Job]) -> list[_Job]:
         taken: list[_Job] = []
@@ -201,7 +193,6 @@ class Runner(ForkAware):
         """Run a job's function. Returns whether the transaction can go on."""
         link = root.link
         tx = Transaction(root.context, link, root.commit, root.readonly)
-        job.tries += 1
         try:
             if not alone:
                 link.guard(link.savepoint, _SAVEPOINT)
@@ -221,13 +212,26 @@ class Runner(ForkAware):
             tx.finish()
 
 
+def _withdraw(jobs: deque[_Job], job: _Job) -> bool:
+    """Returns False if the job has been taken."""
+    while True:
+        try:
+            jobs.remove(job)
+            return True
+        except ValueError:
+            return False
+        except (RuntimeError, IndexError):  # Another thread changed the queue meanwhile.
+            continue
+
+
 def _next(jobs: deque[_Job]) -> _Job | None:
-    with suppress(IndexError):
+    try:
         while True:
             job = jobs.popleft()
             if job.future is None or not job.future.cancelled():
                 return job
-    return None
+    except IndexError:
+        return None
 
 
 def _deliver(jobs: list[_Job]) -> None:

@@ -1,15 +1,17 @@
 """Begins, commits and rolls back the store's own transactions."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from threading import get_ident
 from time import monotonic
+from typing import Generic, TypeVar
 
 from persistence.core.transaction import Commit, Context, Transaction, run_callbacks
 from persistence.dialects.pool import Pool
 from persistence.errors import InvalidInput, StoreUnavailable
 from persistence.forks import ForkAware
+
+T = TypeVar("T")
 
 
 class Transactor(ForkAware):
@@ -23,21 +25,8 @@ class Transactor(ForkAware):
     def after_fork_in_child(self) -> None:
         self._writing = {}
 
-    @contextmanager
-    def unit(self, readonly: bool = False) -> Iterator[Transaction]:
-        """A transaction that commits on a clean exit."""
-        pool = self.database.readers if readonly else self.database.writers
-        thread = None if readonly else self.enter()
-        try:
-            tx = self.begin(pool, monotonic() + self.database.timeout, readonly)
-            try:
-                yield tx
-                self.commit(tx)
-            finally:
-                self.end(tx, pool)
-        finally:
-            self.leave(thread)
-        run_callbacks(tx.callbacks)
+    def unit(self, readonly: bool = False) -> "Unit[Transaction]":
+        return Unit(self, readonly, lambda tx: tx)
 
     def enter(self) -> int:
         """Note that this thread writes. A second unit would wait for the first, or mix with it."""
@@ -95,6 +84,39 @@ class Transactor(ForkAware):
         finally:
             tx.finished = True
             pool.give(link)
+
+
+class Unit(Generic[T]):
+    """A transaction that commits on a clean exit. The block gets what `present` makes of it."""
+
+    __slots__ = ("_pool", "_present", "_readonly", "_thread", "_transactor", "_tx")
+
+    def __init__(self, transactor: Transactor, readonly: bool, present: Callable[[Transaction], T]) -> None:
+        self._transactor = transactor
+        self._readonly = readonly
+        self._present = present
+        self._pool = transactor.database.readers if readonly else transactor.database.writers
+
+    def __enter__(self) -> T:
+        transactor = self._transactor
+        self._thread = None if self._readonly else transactor.enter()
+        try:
+            self._tx = transactor.begin(self._pool, monotonic() + transactor.database.timeout, self._readonly)
+        except BaseException:
+            transactor.leave(self._thread)
+            raise
+        return self._present(self._tx)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        transactor, tx = self._transactor, self._tx
+        try:
+            if kind is None:
+                transactor.commit(tx)
+        finally:
+            transactor.leave(self._thread)
+            transactor.end(tx, self._pool)
+        if kind is None:
+            run_callbacks(tx.callbacks)
 
 
 def _current_task() -> object:

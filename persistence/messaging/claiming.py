@@ -76,8 +76,8 @@ class Claiming:
                     break
             elif self._buried >= _MOST_TIDIED:
                 break
-        self.lanes.advance(leased, until, self._token, self.holder)
-        self.lanes.advance([lane for lane in acked if lane.leased_to is None], self.now, None, None)
+        self.lanes.save_leased(leased, until, self._token, self.holder)
+        self.lanes.save_acked([lane for lane in acked if lane.leased_to is None], self.now)
         return self._runs
 
     def _longest_waiting(self, limit: int, acked: Sequence[Lane]) -> Iterator[tuple[Lane, list[_Front]]]:

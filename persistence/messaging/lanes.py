@@ -156,10 +156,14 @@ class Lanes:
         ]
         self.tx.send_each(_save, rows)
 
-    def advance(self, lanes: Iterable[Lane], ready_at: int, token: str | None, holder: str | None) -> None:
+    def save_leased(self, lanes: Iterable[Lane], until: int, token: str, holder: str | None) -> None:
         """A narrower `save`, for lanes that were only acked or leased."""
-        rows = [(lane.id, lane.head, lane.depth, lane.size, lane.leased_to or 0, lane.turn) for lane in lanes]
-        self.tx.send_each(_advance, rows, ready_at, token, holder)
+        rows = [(lane.id, lane.head, lane.depth, lane.size, lane.leased_to, lane.turn) for lane in lanes]
+        self.tx.send_each(_advance, rows, until, token, holder)
+
+    def save_acked(self, lanes: Iterable[Lane], now: int) -> None:
+        rows = [(lane.id, lane.head, lane.depth, lane.size, 0, turn) for turn, lane in enumerate(lanes, ticks())]
+        self.tx.send_each(_advance, rows, now, None, None)
 
     def write(self, message: Stored, erase: bool = False) -> None:
         m = message

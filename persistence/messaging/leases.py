@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import Executable, null, select, update
 
-from persistence.core.clock import duration, ticks
+from persistence.core.clock import duration
 from persistence.core.signals import topic
 from persistence.core.statements import Blob, Int, Statement, Str
 from persistence.errors import StateConflict
@@ -33,12 +33,12 @@ def holds(lane: Lane | None, claim: Claim) -> bool:
 
 
 def ack(lanes: Lanes, locked: Mapping[int, Lane], claims: Iterable[Claim], now: int) -> tuple[list[Claim], list[Lane]]:
-    """Returns the claims that were lost, and the lanes whose lease has ended, for the caller to `advance`.
+    """Returns the claims that were lost, and the lanes whose lease has ended, for the caller to save.
 
     Nothing is written until all claims are known to be in order.
     """
     ended: list[Lane] = []
-    lost, acked, begun, turn = [], [], {}, ticks()
+    lost, acked, begun = [], [], {}
     for claim in sorted(claims, key=lambda claim: claim.place.seq):
         lane_id, seq, next_seq, size, _, _ = claim.place
         lane = locked.get(lane_id)
@@ -51,7 +51,6 @@ def ack(lanes: Lanes, locked: Mapping[int, Lane], claims: Iterable[Claim], now: 
         acked.append((claim.id, claim.consumer))
         if seq == lane.leased_to:
             lane.end_lease()
-            lane.turn = turn + len(ended)
             ended.append(lane)
         else:
             begun[lane_id] = lane

@@ -69,7 +69,7 @@ class Queue:
         claims = many(claims, "claims")
         locked, now = self._lock(claims), self._lanes.tx.now()
         lost, ended = leases.ack(self._lanes, locked, claims, now)
-        self._lanes.advance(ended, now, None, None)
+        self._lanes.save_acked(ended, now)
         return lost
 
     def fail(
