@@ -89,8 +89,10 @@ class Delivery:
             self.verdict = Release(duration(error.delay, "delay", zero=True))
         elif isinstance(error, RetryAfter):
             self.verdict = failure(error, error.delay, sent=False)
+        elif isinstance(error, Permanent):
+            self.verdict = failure(error, permanent=True)
         else:
-            self.verdict = failure(error, permanent=isinstance(error, Permanent))
+            self.verdict = failure(error)
             log.warning("The handler of message %r raised %s", self.claims[0].id, describe(error))
 
     async def _deliver(self, handling: Handling) -> None:
