@@ -6,13 +6,14 @@ import inspect
 import logging
 from collections.abc import Callable
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from persistence.core.clock import duration
 from persistence.core.transaction import describe
-from persistence.errors import LeaseLost, StorageFull, StoreBusy, StoreUnavailable
+from persistence.errors import InvalidInput, LeaseLost, QueryTimeout, StorageFull, StoreBusy, StoreUnavailable
 from persistence.messaging.queue import Queue, failure
 from persistence.messaging.records import Claim
 from persistence.messaging.rounds import Release, Verdict
@@ -21,14 +22,16 @@ from persistence.unit_of_work import UnitOfWork
 
 log = logging.getLogger("persistence")
 
-PASSING = (StoreBusy, StoreUnavailable, StorageFull)
+PASSING = (StoreBusy, StoreUnavailable, StorageFull, QueryTimeout)
 RETRY_SECONDS = 0.5
 
 
 class Defer(Exception):
     """Nothing was sent, and it is not the message's fault: the channel is offline. It costs no attempt."""
 
-    def __init__(self, delay: timedelta = timedelta(seconds=5)) -> None:
+    delay = timedelta(seconds=5)
+
+    def __init__(self, delay: timedelta = delay) -> None:
         duration(delay, "delay", zero=True)
         super().__init__(delay)
         self.delay = delay
@@ -36,6 +39,9 @@ class Defer(Exception):
 
 class RetryAfter(Exception):
     """The platform refused the message for now. It costs an attempt, and is not marked uncertain."""
+
+    delay: timedelta | None = None
+    reason = ""
 
     def __init__(self, delay: timedelta, reason: str = "") -> None:
         duration(delay, "delay", zero=True)
@@ -65,14 +71,14 @@ class Handling:
 class Delivery:
     """The claims of one lane, from the start of their handler until they are settled."""
 
-    __slots__ = ("claims", "committed", "renew_at", "task", "thread", "verdict")
+    __slots__ = ("claims", "committed", "renew_at", "started", "task", "verdict")
 
     def __init__(self, handling: Handling, claims: list[Claim], renew_at: float) -> None:
         self.claims = claims
         self.renew_at = renew_at
         self.verdict: Verdict = None
+        self.started = False
         self.committed = False  # Whether the ack went with the handler's own writes.
-        self.thread: asyncio.Future[Any] | None = None
         self.task = asyncio.create_task(self._deliver(handling))
 
     def cancel(self) -> None:
@@ -81,30 +87,33 @@ class Delivery:
 
     def judge(self) -> None:
         """Turn the way in which the task ended into a verdict."""
-        if self.task.cancelled():
-            self.verdict = failure("The handler was cancelled.", timedelta(0))
-        elif (error := self.task.exception()) is None:
-            self.verdict = None
-        elif isinstance(error, Defer):
-            self.verdict = Release(duration(error.delay, "delay", zero=True))
-        elif isinstance(error, RetryAfter):
-            self.verdict = failure(error, error.delay, sent=False)
-        elif isinstance(error, Permanent):
-            self.verdict = failure(error, permanent=True)
-        else:
-            self.verdict = failure(error)
+        if not self.started:
+            self.verdict = Release(0)
+        elif self.task.cancelled():
+            # A handler that was cut off is not to blame. One that awaited something cancelled backs off.
+            self.verdict = failure("The handler was cancelled.", timedelta(0) if self.task.cancelling() else None)
+        elif (error := self.task.exception()) is not None:
+            try:
+                self.verdict = self._verdict_on(error)
+            except InvalidInput as bad_delay:
+                self.verdict = self._verdict_on(bad_delay)
+
+    def _verdict_on(self, error: BaseException) -> Verdict:
+        if isinstance(error, Defer):
+            return Release(duration(error.delay, "delay", zero=True))
+        if isinstance(error, RetryAfter):
+            return failure(error, error.delay, sent=False)
+        if not isinstance(error, Permanent):
             log.warning("The handler of message %r raised %s", self.claims[0].id, describe(error))
+        return failure(error, permanent=isinstance(error, Permanent))
 
     async def _deliver(self, handling: Handling) -> None:
+        self.started = True
         if handling.timeout is None:
             result = await self._call(handling)
         else:
-            try:
-                async with asyncio.timeout(handling.timeout) as limit:
-                    result = await self._call(handling)
-            finally:
-                if limit.expired():
-                    self._raise_flag()
+            async with asyncio.timeout(handling.timeout):
+                result = await self._call(handling)
         if callable(result):
             await self._commit_with_ack(handling.store, result)
 
@@ -114,10 +123,17 @@ class Delivery:
             result = handling.handler(argument)
         else:
             call = contextvars.copy_context().run
-            self.thread = asyncio.wrap_future(handling.threads.submit(call, _in_thread, handling.handler, argument))
-            # A thread cannot be interrupted, so its future must outlive the cancellation of this task.
-            await asyncio.wait([self.thread])
-            result, error = self.thread.result()
+            thread = asyncio.wrap_future(handling.threads.submit(call, _in_thread, handling.handler, argument))
+            try:
+                await asyncio.wait([thread])
+            except asyncio.CancelledError:
+                # A thread cannot be interrupted. It keeps its lease, or the next message could overtake it.
+                self._raise_flag()
+                while not thread.done():
+                    with suppress(asyncio.CancelledError):
+                        await asyncio.wait([thread])
+                raise
+            result, error = thread.result()
             if error is not None:
                 raise error
         while result is not None and inspect.isawaitable(result):
@@ -134,7 +150,7 @@ class Delivery:
         # The handler's work is done, so a database that is away for a moment must not undo it.
         while not self.committed:
             try:
-                await store.arun(commit)
+                await store._replier.arun(store._on_unit(commit))
                 self.committed = True
             except PASSING:
                 await asyncio.sleep(RETRY_SECONDS)

@@ -3,6 +3,16 @@
 import os
 from pathlib import Path
 
+from persistence.errors import InvalidInput
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(path).expanduser().resolve()
+    except (TypeError, ValueError, RuntimeError, OSError):
+        pass
+    raise InvalidInput("That is not a usable path. It must have no NUL, no loop of links and no unknown ~user.")
+
 
 def sync_folder(folder: Path) -> None:
     """Make the names in a folder durable."""

@@ -42,9 +42,12 @@ class Store:
         self._policies = policies
         self._signals = transactor.context.signals
         self._reader = Runner(transactor, database.readers, readonly=True)
-        self._writer = self._urgent_writer = Runner(transactor, database.writers)
-        if database.urgent_writers is not database.writers:
-            self._urgent_writer = Runner(transactor, database.urgent_writers)
+        self._writer = Runner(transactor, database.writers)
+        # For workers: their bookkeeping, and what their handlers commit with an ack.
+        self._bookkeeper, self._replier = (
+            self._writer if pool is database.writers else Runner(transactor, pool)
+            for pool in (database.more_writers(4), database.more_writers(8))
+        )
 
     @classmethod
     def open(
@@ -90,12 +93,12 @@ class Store:
     @property
     def url(self) -> URL:
         """Where the database is. It prints without the password."""
-        return self._transactor.database.url
+        return self._transactor.database.url.difference_update_query(["password", "sslpassword"])
 
     def close(self) -> None:
         """Finish the functions that are waiting, then close the connections."""
         self.closed = True
-        for runner in (self._writer, self._urgent_writer, self._reader):
+        for runner in (self._writer, self._bookkeeper, self._replier, self._reader):
             runner.close()
         self._signals.close()
         self._transactor.database.close()
@@ -107,7 +110,7 @@ class Store:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Store({self.url.set(query={})!r})"  # A query can hold a password too.
+        return f"Store({self.url!r})"
 
     def unit_of_work(self) -> AbstractContextManager[UnitOfWork]:
         """Commits on a clean exit, and rolls back otherwise."""

@@ -77,7 +77,6 @@ class Worker:
         self._stop_by: float | None = None
         self._running: set[Delivery] = set()
         self._ended: set[Delivery] = set()  # The handler is done, and the verdict is not yet recorded.
-        self._stray_threads: set[asyncio.Future[Any]] = set()  # Cancelled, but still holding a slot.
 
     def stop(self, grace: timedelta | None = None) -> None:
         """Claim no more, and make `run` return once the handlers are done or the grace is over."""
@@ -110,18 +109,22 @@ class Worker:
         finished = asyncio.Event()
         upkeep = asyncio.create_task(self._maintain(finished))
         try:
-            await self._loop(handling, alarm, until_idle)
+            await self._loop(handling, alarm, until_idle, first=True)
+        except asyncio.CancelledError:  # The event loop is shutting down, and has cancelled the handlers too.
+            self.stop(timedelta(0))
+            await self._loop(handling, alarm, until_idle, first=False)
+            raise
         finally:
             for delivery in self._running:
                 delivery.cancel()
-            self._running, self._ended, self._stray_threads = set(), set(), set()
+            self._running, self._ended = set(), set()
             if threads:
                 threads.shutdown(wait=False)
             finished.set()
             await upkeep
 
-    async def _loop(self, handling: Handling, alarm: Alarm, until_idle: bool) -> None:
-        first, failing, cancelled = True, False, False
+    async def _loop(self, handling: Handling, alarm: Alarm, until_idle: bool, first: bool) -> None:
+        failing = cancelled = False
         while True:
             alarm.clear()
             if self._stop_by is not None:
@@ -132,8 +135,10 @@ class Worker:
                     cancelled = True
                     for delivery in self._running:
                         delivery.cancel()
-            was_idle = not (self._running or self._stray_threads)
+            was_idle = not self._running
             try:
+                if failing:  # What failed may have been a dead letter's event, which must not hold these up.
+                    await self._round(handling, alarm, first=False, only_acks_and_renewals=True)
                 due_in = await self._round(handling, alarm, first)
             except PASSING as error:
                 if self._store.closed:
@@ -152,20 +157,22 @@ class Worker:
                 return
             await alarm.wait(self._pause(due_in))
 
-    async def _round(self, handling: Handling, alarm: Alarm, first: bool) -> float | None:
+    async def _round(
+        self, handling: Handling, alarm: Alarm, first: bool, only_acks_and_renewals: bool = False
+    ) -> float | None:
         """Record verdicts, renew leases and fill the free slots. Returns the seconds until more is due."""
         started = monotonic()
-        ended = list(self._ended)
+        ended = [delivery for delivery in self._ended if delivery.verdict is None or not only_acks_and_renewals]
         # Those that are due soon come along, so that renewals gather into batches.
         horizon = started + self._lease / 1e6 / 12
         renewing = [delivery for delivery in self._running if delivery.renew_at <= horizon]
-        busy = len(self._running) + len(self._stray_threads)
+        busy = len(self._running)
         alone = any(delivery.claims[0].lapses >= SUSPECT_LAPSES for delivery in self._running)
-        wanted = 0 if alone or self._stop_by is not None else self._concurrency - busy
+        wanted = 0 if alone or only_acks_and_renewals or self._stop_by is not None else self._concurrency - busy
         if not (ended or renewing or wanted):
             return None
         play = partial(self._play, ended, renewing, wanted, not busy, first)
-        outcome = await self._store._urgent_writer.arun(play)
+        outcome = await self._store._bookkeeper.arun(play)
 
         renew_at = started + self._lease / 1e6 / 3
         self._ended.difference_update(outcome.settled, outcome.lost)
@@ -194,10 +201,10 @@ class Worker:
         return play_round(claiming, ended, renewing, wanted)
 
     def _start(self, handling: Handling, alarm: Alarm, runs: list[list[Claim]], renew_at: float) -> None:
-        # A lease can run out under its own worker, which then claims the lane again.
-        lanes = {run[0].place.lane_id for run in runs}
-        for delivery in self._running:
-            if delivery.claims[0].place.lane_id in lanes:
+        # A lease can run out under its own worker, which then claims the message again.
+        again = {claim.id for run in runs for claim in run if claim.lapses}
+        for delivery in self._running if again else ():
+            if any(claim.id in again for claim in delivery.claims):
                 delivery.cancel()
         for run in runs:
             delivery = Delivery(handling, run, renew_at)
@@ -210,10 +217,6 @@ class Worker:
             self._running.remove(delivery)
             if not delivery.committed:
                 self._ended.add(delivery)
-            if (thread := delivery.thread) and not thread.done():
-                self._stray_threads.add(thread)
-                thread.add_done_callback(self._stray_threads.discard)
-                thread.add_done_callback(lambda _: alarm.set())
         alarm.set()
 
     def _pause(self, due_in: float | None) -> float:

@@ -1,5 +1,8 @@
+import linecache
 import logging
+import sys
 from contextlib import suppress
+from itertools import count
 from threading import Barrier
 
 import pytest
@@ -183,19 +186,88 @@ def test_a_unit_whose_session_went_wrong_commits_nothing(store, mishap):
     assert written(store) == [False] * 6
 
 
-@pytest.mark.parametrize("savepoint", [lambda uow: uow.savepoint(), lambda uow: uow.session.begin_nested()])
-def test_a_savepoint_contains_a_failed_insert(store, savepoint):
+def test_a_savepoint_contains_a_failed_insert(store):
     with store.unit_of_work() as uow:
         write_everywhere(uow)
-        with pytest.raises(errors.Conflict), savepoint(uow):
+        with pytest.raises(errors.Conflict), uow.savepoint():
             uow.session.add(Note(text="x"))
     assert written(store) == [True] * 6
 
 
-def test_closing_the_session_loses_nothing(store):
-    with store.unit_of_work() as uow, uow.session as session:
-        session.scalars(select(Note)).all()
+def test_the_sessions_own_savepoints_are_refused(store):
+    with store.unit_of_work() as uow, pytest.raises(errors.InvalidInput, match=r"uow\.savepoint"):
+        uow.session.begin_nested()
+
+
+@pytest.mark.parametrize("undone", ["unit", "savepoint"])
+def test_objects_whose_writes_were_undone_can_be_written_again(store, undone):
+    old, new = Note(text="old"), Note(text="new")
+    store.run(lambda uow: uow.session.add(old))
+
+    def write(uow):
+        uow.session.add_all([old, new])
+        old.text = "changed"
+        uow.session.commit()
+
+    with suppress(ValueError), store.unit_of_work() as uow:
+        with suppress(KeyError), uow.savepoint():
+            write(uow)
+            if undone == "savepoint":
+                raise KeyError
+        if undone == "unit":
+            raise ValueError
+    store.run(write)
+    assert store.run(lambda uow: notes(uow.session)) == ["changed", "new"]
+
+
+def test_a_result_that_was_read_in_part_keeps_no_snapshot(store):
+    state = Each(store, "state")
+    store.run(lambda uow: uow.session.add_all(Note(text=str(n)) for n in range(5)))
+    with store.read() as uow:
+        result = uow.session.execute(text("SELECT * FROM notes"))
+        result.fetchone()
+    state.set("k", "new")
+    with store.read() as uow:
+        assert uow.state.get("k") == "new"
+
+
+def test_a_keyboard_interrupt_at_any_line_leaves_the_store_usable_and_the_unit_whole(open_store):
+    store = open_store(busy_timeout=100 * MOMENT)
+
+    def work():
+        with store.unit_of_work() as uow:
+            uow.state.next("a")
+            uow.state.next("b")
+
+    def interrupt(frame, event, _):
+        nonlocal lines
+        if frame.f_globals["__name__"].partition(".")[0] != "persistence" or frame.f_code.co_name == "__del__":
+            return None
+        lines -= event == "line"
+        # Python delivers no signal between a block's last line and its exit, where tracing would.
+        if lines < 0 and not linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip().startswith("with "):
+            raise KeyboardInterrupt
+        return interrupt
+
+    work()
+    for budget in count():
+        lines = budget
+        sys.settrace(interrupt)
+        with suppress(KeyboardInterrupt):
+            work()
+        sys.settrace(None)
+        assert store.run(lambda uow: uow.state.counter("a") - uow.state.counter("b")) == 0
+        if lines >= 0:
+            break
+    assert budget > 100
+
+
+@pytest.mark.parametrize("ending", ["close", "reset"])
+def test_closing_the_session_loses_nothing(store, ending):
+    with store.unit_of_work() as uow:
+        uow.session.scalars(select(Note)).all()
         write_everywhere(uow)
+        getattr(uow.session, ending)()
     assert written(store) == [True] * 6
 
 

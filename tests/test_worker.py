@@ -232,20 +232,79 @@ async def test_a_handler_that_outlasts_the_timeout_fails_as_uncertain(store, out
     assert (len(handler.cancelled), message.uncertain, message.error) == (1, True, "TimeoutError")
 
 
-async def test_a_sync_handler_gets_a_flag_and_keeps_its_slot_until_it_returns(outbox, start):
+async def test_a_sync_handler_gets_a_flag_and_keeps_its_lane_until_it_returns(outbox, start):
     started, go = [], threading.Event()
 
     def handler(claim):
         started.append(claim)
         go.wait(20)
 
-    outbox.enqueue_many([("a", "a", 1), ("b", "b", 1)])
-    start(handler, concurrency=1, timeout=200 * MOMENT)
-    await until(lambda: started and started[0].cancelled and outbox.find("a", 1).uncertain)
-    assert outbox.find("b", 1).state == "queued"
+    outbox.enqueue(CHAT, "slow", key=1)
+    start(handler, timeout=50 * MOMENT)
+    await until(lambda: started and started[0].cancelled)
+    await asyncio.sleep(0.1)
+    assert outbox.find(CHAT, 1).state == "leased"
     go.set()
-    await until(lambda: outbox.find("b", 1).state == "acked")
-    assert outbox.find("a", 1).state == "queued"
+    await until(lambda: outbox.find(CHAT, 1).uncertain)
+
+
+async def test_a_handler_that_awaits_something_cancelled_backs_off(store, outbox):
+    async def handler(claim):
+        raise asyncio.CancelledError
+
+    outbox.enqueue(CHAT, "x", key=1)
+    await work_off(store, handler)
+    assert outbox.find(CHAT, 1).attempts == 1
+
+
+async def test_a_handler_that_acks_by_itself_is_not_cancelled_by_the_next_message(store, outbox):
+    finished = []
+
+    async def handler(claim):
+        await store.arun(lambda uow: uow.outbox.ack(claim))
+        await asyncio.sleep(0.2)
+        finished.append(claim.payload)
+
+    outbox.enqueue_many([(CHAT, 1), (CHAT, 2)])
+    await work_off(store, handler)
+    assert finished == [1, 2]
+
+
+async def test_a_message_that_was_claimed_as_the_worker_stopped_is_not_marked(open_store, outbox, clock):
+    def stopping_clock():
+        worker.stop(timedelta(0))
+        return clock()
+
+    outbox.enqueue(CHAT, "x", at_most_once=True)
+    worker = Worker(open_store(clock=stopping_clock), "outbox", Hang(), maintain_every=None)
+    await worker.run()
+    assert [(claim.attempts, claim.uncertain) for claim in outbox.claim()] == [(1, False)]
+
+
+def test_a_worker_left_running_when_the_loop_ends_gives_its_messages_back(store, outbox):
+    async def main():
+        handler = Hang()
+        background = asyncio.create_task(Worker(store, "outbox", handler).run())
+        await until(lambda: handler.started)
+        return background
+
+    outbox.enqueue(CHAT, "x")
+    assert asyncio.run(main()).cancelled()
+    assert [claim.uncertain for claim in outbox.claim()] == [True]
+
+
+@only_postgres
+async def test_a_dead_letter_that_waits_for_the_event_log_holds_up_no_ack(open_store, store, outbox, start):
+    async def handler(claim):
+        if claim.payload == "bad":
+            raise Permanent
+
+    outbox.enqueue_many([("a", "bad", 1), ("b", "good", 1)])
+    with store.unit_of_work() as uow:
+        uow.events.reveal("locks the log")
+        start(handler, open_store(busy_timeout=50 * MOMENT), maintain_every=None)
+        await until(lambda: uow.outbox.find("b", 1).state == "acked")
+    await until(lambda: outbox.find("a", 1).state == "dead")
 
 
 async def test_stop_lets_running_handlers_finish_and_claims_no_more(outbox, start):

@@ -160,6 +160,7 @@ def upgrade() -> None:
         sa.Column("due_at", sa.BigInteger()),
         sa.Column("at_most_once", sa.Boolean(), nullable=False),
         sa.Column("addressed", sa.Boolean(), nullable=False),
+        sa.Column("unapproved", sa.Boolean(), nullable=False),
         sa.Column("attempts", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
         sa.Column("lapses", sa.BigInteger(), server_default=sa.text("0"), nullable=False),
         sa.Column("uncertain", sa.Boolean(), server_default=sa.false(), nullable=False),

@@ -1,11 +1,10 @@
 """Time as microseconds since 1970, and ids."""
 
 import os
-import secrets
+import random
 import time
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
-from itertools import count
 
 from persistence.errors import InvalidInput
 
@@ -40,7 +39,8 @@ def to_datetime(microseconds: int) -> datetime:
 
 
 _started = time.time_ns() - time.monotonic_ns()
-_ids = count(secrets.randbits(63))
+_random = random.Random()
+os.register_at_fork(after_in_child=_random.seed)
 
 
 def ticks() -> int:
@@ -50,12 +50,4 @@ def ticks() -> int:
 
 def new_id() -> str:
     """32 hexadecimal digits. Ids sort as they were made, so an index on them grows at its end."""
-    return f"{ticks() << 64 | next(_ids):032x}"
-
-
-def _reseed() -> None:
-    global _ids
-    _ids = count(secrets.randbits(63))
-
-
-os.register_at_fork(after_in_child=_reseed)
+    return f"{ticks() << 64 | _random.getrandbits(64):032x}"

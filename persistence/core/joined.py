@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from threading import get_ident
 from typing import Any
 
 from sqlalchemy import Connection, event
@@ -10,6 +11,7 @@ from sqlalchemy.orm import Session, scoped_session
 
 from persistence.core.transaction import Commit, Context, Transaction, run_callbacks
 from persistence.core.transactor import Transactor
+from persistence.dialects.base import in_autocommit
 from persistence.dialects.link import Link
 from persistence.errors import InvalidInput, PersistenceError
 
@@ -27,7 +29,8 @@ def join(transactor: Transactor, owner: Session | Connection) -> Iterator[Transa
     with ExitStack() as stack:
         connection = _connection_of(owner, transactor)
         if not connection.dialect.is_async:  # Async connections of many tasks take turns on one thread.
-            stack.callback(transactor.leave, transactor.enter())
+            stack.callback(transactor.leave, get_ident(), stack)
+            transactor.enter(get_ident(), stack)
         link = Link(connection, database.translate)
         hand_back = link.guard(database.adopt, link)
         follower = _Follower.of(connection)
@@ -51,7 +54,7 @@ def _connection_of(owner: Session | Connection, transactor: Transactor) -> Conne
         if connection.dialect.name != database.url.get_backend_name():
             failure = InvalidInput("That connection is to another kind of database. Use one to the store's.")
         elif getattr(driver, "autocommit", None) is True:
-            failure = InvalidInput("That connection is in autocommit mode, so it has no transaction to join.")
+            failure = in_autocommit()
         else:
             return connection
     raise failure
@@ -88,9 +91,12 @@ class _JoinedTransaction(Transaction):
                 link.guard(nested.commit)
         except BaseException:
             if not self.finished:
-                with suppress(PersistenceError):
+                cause = link.failure
+                try:
                     link.guard(nested.rollback)
                     link.failure = None
+                except PersistenceError as error:  # On a full disk SQLite has rolled back everything.
+                    self._follower.loss = cause or error
             raise
 
     def leave(self, hand_back: Callable[[], object]) -> None:
@@ -115,6 +121,7 @@ class _Follower:
         self.commits: dict[int, tuple[Context, Commit]] = {}
         self.callbacks: list[Callable[[], object]] = []
         self.open_units: list[Transaction] = []
+        self.loss: PersistenceError | None = None
         self._marks: list[int] = []
         _report_commits(connection.dialect)
         event.listen(connection, "commit", self._before_commit)
@@ -137,6 +144,7 @@ class _Follower:
         for unit in self.open_units:
             unit.finished = True
         self.commits, self.callbacks, self.open_units, self._marks = {}, [], [], []
+        self.loss = None
 
     def _before_commit(self, connection: Connection) -> None:
         commits, callbacks, units = list(self.commits.values()), self.callbacks, self.open_units
@@ -145,6 +153,10 @@ class _Follower:
                 unit.check()
             for context, commit in commits:
                 link = Link(connection, context.database.translate)
+                link.failure = self.loss
+                link.check()
+                # Bounds the wait for locks again, and finds out if the application's own error ended it all.
+                link.guard(context.database.adopt, link)
                 Transaction(context, link, commit).take_last_steps()
                 link.guard(context.database.announce, link, commit.topics)
         except BaseException:
@@ -155,7 +167,11 @@ class _Follower:
         finally:
             self._reset()
 
+        transaction = connection.get_transaction()
+
         def committed() -> None:
+            if transaction is None or not transaction.is_active:  # A later listener kept it from committing.
+                return
             for context, commit in commits:
                 context.signals.publish(commit.topics | commit.local_topics)
             run_callbacks(callbacks)

@@ -63,6 +63,7 @@ class Keys:
             [(server_time, state)] = tx.rows(_time_and_state, key.id)
             tx.set_clock(server_time)
             if state is None:
+                self.verify(tx)  # A joined connection may lead to another store's database.
                 tx.change(_record, key.id, key.check)
             if state in (None, "active"):
                 sealer = self._sealer

@@ -68,10 +68,11 @@ def deleting(model: Any, limit: Any, *where: Any, order_by: Any) -> Delete:
     return delete(model).where(some_rows(model, limit, *where, order_by=order_by))
 
 
-def beyond_cap(position: Any, cap: Any, *where: Any) -> list[ColumnElement[bool]]:
-    """Matches the rows of a capped log that are older than its newest `cap`."""
-    edge = select(position).where(*where).order_by(position.desc()).limit(1).offset(cap).correlate(None)
-    return [*where, position <= edge.scalar_subquery()]
+def beyond_cap(order: Sequence[Any], cap: Any, *where: Any) -> list[ColumnElement[bool]]:
+    """Matches the rows of a capped log that come before its newest `cap`. Rows that tie with those stay."""
+    newest_first = select(*order).where(*where).order_by(*(column.desc() for column in order))
+    edge = newest_first.limit(1).offset(cap - 1).correlate(None).scalar_subquery()
+    return [*where, (tuple_(*order) if len(order) > 1 else order[0]) < edge]
 
 
 def trim_is_due(cap: int, position: int, added: int = 1) -> bool:

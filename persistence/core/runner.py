@@ -2,21 +2,20 @@
 
 import asyncio
 import contextvars
-import copy
 import random
 from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from threading import Lock
+from threading import Lock, get_ident
 from time import monotonic, sleep
-from types import CoroutineType
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar
 from weakref import WeakSet
 
 from persistence.core.transaction import Transaction, run_callbacks
-from persistence.core.transactor import Transactor
-from persistence.dialects.pool import Pool, busy
-from persistence.errors import Deadlock, InvalidInput, StoreUnavailable
+from persistence.core.transactor import Transactor, Unit
+from persistence.dialects.pool import Pool, busy, closed
+from persistence.errors import Deadlock, InvalidInput, StoreBusy
 from persistence.forks import ForkAware
 
 T = TypeVar("T")
@@ -25,6 +24,7 @@ _DEADLOCK_TRIES = 6
 # A shared commit takes no more functions after this long, so that other writers get their turn.
 _SHARE_SECONDS = 0.02
 _SAVEPOINT = "gw_job"
+_UNSTARTED = (CoroutineType, GeneratorType, AsyncGeneratorType)
 
 
 class _Job:
@@ -58,24 +58,25 @@ class Runner(ForkAware):
         self._readonly = readonly
         self._timeout = transactor.database.timeout
         self._shares = transactor.database.one_writer and not readonly
-        self._last_commit = 0.0
+        self._last_progress = 0.0
         self.after_fork_in_child()
         self.watch_forks()
 
     def after_fork_in_child(self) -> None:
         self._waiting: deque[_Job] = deque()
         self._watched: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
+        self._serving: set[int] = set()
         self._called = False
         self._threads = ThreadPoolExecutor(self._pool.size, thread_name_prefix="persistence")
 
     def close(self) -> None:
         """Finish the functions that were handed in."""
-        self._threads.shutdown()
+        self._threads.shutdown(wait=get_ident() not in self._serving)
 
     def run(self, function: Callable[[Transaction], T]) -> T:
         self._transactor.refuse_nesting()
         job = _Job(function)
-        if self._shares and (self._waiting or not self._pool.free):
+        if self._shares and (self._waiting or self._pool.lent):
             self._wait_for(job)
         else:
             self._transact_alone(job)
@@ -107,11 +108,11 @@ class Runner(ForkAware):
         except RuntimeError:
             self._called = False
             if _withdraw(self._waiting, job):
-                raise StoreUnavailable("The store is closed. Open a new one.") from None
+                raise closed() from None
 
     def _deadline(self, job: _Job) -> float:
         # A long queue that moves is not a lock that is stuck.
-        return max(job.since, self._last_commit) + self._timeout
+        return max(job.since, self._last_progress) + self._timeout
 
     def _wait_for(self, job: _Job) -> None:
         done = job.done = Lock()
@@ -138,6 +139,7 @@ class Runner(ForkAware):
 
     def _serve(self) -> None:
         self._called = False
+        self._serving.add(get_ident())
         while self._waiting:
             if self._shares:
                 _deliver(self._transact(self._waiting))
@@ -154,60 +156,52 @@ class Runner(ForkAware):
         return ended
 
     def _transact(self, jobs: deque[_Job]) -> list[_Job]:
-        """Take jobs into one transaction. Returns those that ended; the others are back in the queue."""
-        transactor = self._transactor
-        thread = None if self._readonly else transactor.enter()
+        """Take jobs into one transaction, and return them once they have ended."""
         try:
-            try:
-                oldest = jobs[0]
-            except IndexError:  # It was withdrawn.
-                return []
-            try:
-                root = transactor.begin(self._pool, self._deadline(oldest), self._readonly)
-            except BaseException as error:
-                return [oldest.fail(error)] if _withdraw(jobs, oldest) else []
-            try:
-                return self._fill_and_commit(root, jobs)
-            finally:
-                transactor.end(root, self._pool)
-        finally:
-            transactor.leave(thread)
-
-    def _fill_and_commit(self, root: Transaction, jobs: deque[_Job]) -> list[_Job]:
+            oldest = jobs[0]
+        except IndexError:  # It was withdrawn.
+            return []
+        unit = Unit(self._transactor, self._readonly, lambda tx: tx, self._pool)
         taken: list[_Job] = []
-        until = monotonic() + _SHARE_SECONDS
-        while (not taken or monotonic() < until) and (job := _next(jobs)):
-            if not self._attempt(job, root, alone=not taken):
-                jobs.extendleft(reversed(taken))  # Their work went with the transaction, so they run again.
-                return [job]
-            taken.append(job)
         try:
-            self._transactor.commit(root)
-            self._last_commit = monotonic()
+            root = unit.begin(self._deadline(oldest))
+            until = monotonic() + _SHARE_SECONDS
+            while (not taken or monotonic() < until) and (job := _next(jobs)):
+                taken.append(job)
+                self._attempt(job, root, alone=len(taken) == 1)
+            unit.commit()
+            unit.close()
         except BaseException as error:
-            for job in taken:
-                job.fail(job.error or (copy.copy(error) if len(taken) > 1 else error))
+            unit.close()
+            if not taken:
+                return [oldest.fail(error)] if _withdraw(jobs, oldest) else []
+            if len(taken) == 1:
+                taken[0].fail(error)
+            else:  # The shared transaction is lost, and whose fault that is shows when each runs alone.
+                return [ended for job in taken for ended in self._transact_alone(job)]
+        if not isinstance(taken and taken[0].error, StoreBusy):
+            self._last_progress = monotonic()
         return taken
 
-    def _attempt(self, job: _Job, root: Transaction, alone: bool) -> bool:
-        """Run a job's function. Returns whether the transaction can go on."""
+    def _attempt(self, job: _Job, root: Transaction, alone: bool) -> None:
+        """Run a job's function. Raises if the transaction cannot go on. The first job needs no savepoint."""
         link = root.link
         tx = Transaction(root.context, link, root.commit, root.readonly)
         try:
             if not alone:
                 link.guard(link.savepoint, _SAVEPOINT)
             result = job.context.run(job.function, tx)
-            if isinstance(result, CoroutineType):
-                result.close()
-                raise InvalidInput("A unit of work cannot await. Pass a plain function, not a coroutine function.")
+            if isinstance(result, _UNSTARTED):
+                getattr(result, "close", lambda: None)()
+                raise InvalidInput("A unit of work cannot await or yield. Pass a plain function.")
             tx.complete()
             if not alone:
                 link.guard(link.release, _SAVEPOINT)
             job.result, job.error, job.callbacks = result, None, tx.callbacks
-            return True
         except BaseException as error:
             job.fail(error)
-            return not alone and tx.undo(_SAVEPOINT)
+            if alone or not tx.undo(_SAVEPOINT):
+                raise
         finally:
             tx.finish()
 
@@ -242,16 +236,23 @@ def _deliver(jobs: list[_Job]) -> None:
         elif job.done is not None:
             job.done.release()
     for loop, own in by_loop.items():
+        if not loop.is_running():  # It may never run again, but the commit stands.
+            _call_back(own)
         try:
             loop.call_soon_threadsafe(_resolve, own)
-        except RuntimeError:  # The loop has closed, but the commit stands.
-            run_callbacks([callback for job in own for callback in job.callbacks])
+        except RuntimeError:
+            _call_back(own)
 
 
 def _resolve(jobs: list[_Job]) -> None:
     for job in jobs:
         if job.future is not None and not job.future.done():
             job.future.set_result(None)
+    _call_back(jobs)
+
+
+def _call_back(jobs: list[_Job]) -> None:
     for job in jobs:
         if job.callbacks:
-            job.context.run(run_callbacks, job.callbacks)
+            callbacks, job.callbacks = job.callbacks, []
+            job.context.run(run_callbacks, callbacks)

@@ -47,6 +47,7 @@ class Commit:
     server_clock: int | None = None  # Minus the monotonic clock.
     clock_known: bool = False
     last_steps: dict[str, Callable[["Transaction"], object]] = field(default_factory=dict)
+    sessions: list[UnitSession] = field(default_factory=list)
     topics: set[str] = field(default_factory=set)
     local_topics: set[str] = field(default_factory=set)
 
@@ -122,8 +123,7 @@ class Transaction:
             raise InvalidInput("This unit of work has ended. Open a new one.")
         if writing and self.readonly:
             raise _read_only()
-        if failure := self.link.failure:
-            raise type(failure)(f"This unit of work failed earlier and cannot go on. {failure}")
+        self.link.check()
 
     def now(self) -> int:
         """The injected clock, or else the database server's, or else this machine's."""
@@ -171,6 +171,8 @@ class Transaction:
         if self._session is None:
             self.link.guard(self.context.database.hand_to_orm, self.link)
             self._session = UnitSession(self.link)
+            if not self.readonly:
+                self.commit.sessions.append(self._session)
         return self._session
 
     @contextmanager
@@ -179,6 +181,7 @@ class Transaction:
         self.settle_session()
         self._savepoints += 1
         link, name, callbacks = self.link, f"gw_{self._savepoints}", len(self.callbacks)
+        inserted = len(self._session.inserted) if isinstance(self._session, UnitSession) else 0
         link.guard(link.savepoint, name)
         try:
             yield
@@ -187,16 +190,16 @@ class Transaction:
             link.guard(link.release, name)
         except BaseException:
             del self.callbacks[callbacks:]
-            self.undo(name)
+            self.undo(name, inserted)
             raise
 
-    def undo(self, savepoint: str) -> bool:
+    def undo(self, savepoint: str, inserted: int = 0) -> bool:
         """Roll back to a savepoint. Returns False if the whole transaction is lost."""
         link, cause = self.link, self.link.failure
         try:
-            if self._session is not None:
+            if isinstance(self._session, UnitSession):
                 self._session.rollback()
-                self._session.expire_all()
+                self._session.forget(since=inserted)
             link.guard(link.rollback_to, savepoint)
         except PersistenceError as error:
             link.failure = cause or error

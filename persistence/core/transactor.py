@@ -15,11 +15,13 @@ T = TypeVar("T")
 
 
 class Transactor(ForkAware):
+    """Opens units, and knows which threads write. A second unit on one would wait for the first."""
+
     def __init__(self, context: Context) -> None:
         self.context = context
         self.database = context.database
-        # The threads that have a write unit open, each with the asyncio task that opened it.
-        self._writing: dict[int, object] = {}
+        # For each thread with a write unit open: the unit's ticket, and the asyncio task that opened it.
+        self._writing: dict[int, tuple[object, object]] = {}
         self.watch_forks()
 
     def after_fork_in_child(self) -> None:
@@ -28,95 +30,109 @@ class Transactor(ForkAware):
     def unit(self, readonly: bool = False) -> "Unit[Transaction]":
         return Unit(self, readonly, lambda tx: tx)
 
-    def enter(self) -> int:
-        """Note that this thread writes. A second unit would wait for the first, or mix with it."""
+    def enter(self, thread: int, ticket: object) -> None:
         self.refuse_nesting()
-        self._writing[get_ident()] = _current_task()
-        return get_ident()
+        self._writing[thread] = ticket, _current_task()
 
-    def leave(self, thread: int | None) -> None:
-        if thread is not None:
-            self._writing.pop(thread, None)
+    def leave(self, thread: int, ticket: object) -> None:
+        if (writer := self._writing.get(thread)) and writer[0] is ticket:
+            del self._writing[thread]
 
     def refuse_nesting(self, other_tasks_may_wait: bool = False) -> None:
-        thread = get_ident()
-        if thread in self._writing and (not other_tasks_may_wait or self._writing[thread] is _current_task()):
+        writer = self._writing.get(get_ident())
+        if writer and (not other_tasks_may_wait or writer[1] is _current_task()):
             raise InvalidInput(
                 "This thread already has a write unit open. Use that unit, or uow.savepoint(); "
                 "in async code use store.arun()."
             )
 
-    def begin(self, pool: Pool, deadline: float, readonly: bool) -> Transaction:
-        while True:
-            link = pool.take(deadline)
-            tx = Transaction(self.context, link, Commit(), readonly)
-            try:
-                if readonly:
-                    link.guard(self.database.begin_read, link)
-                else:
-                    link.guard(self.database.begin_write, link, deadline)
-                    tx.prepare_to_write()
-                return tx
-            except BaseException as error:
-                link.rollback()
-                stale = isinstance(error, StoreUnavailable) and link.reused and link.closed
-                pool.give(link)
-                if not stale:  # A connection that died while idle had no work to lose.
-                    raise
-
-    def commit(self, tx: Transaction) -> None:
-        tx.complete()
-        if not tx.readonly:
-            tx.take_last_steps()
-            tx.link.guard(self.database.commit, tx.link, tx.commit.topics)
-            self.context.signals.publish(tx.commit.topics | tx.commit.local_topics)
-
-    def end(self, tx: Transaction, pool: Pool) -> None:
-        """Roll back whatever did not commit, and give the connection back."""
-        link = tx.link
-        try:
-            if not link.closed:
-                tx.finish()
-                link.rollback()
-        except BaseException:
-            link.close()
-            raise
-        finally:
-            tx.finished = True
-            pool.give(link)
-
 
 class Unit(Generic[T]):
-    """A transaction that commits on a clean exit. The block gets what `present` makes of it."""
+    """One transaction. As a context manager it commits on a clean exit, and the block gets `present(tx)`."""
 
-    __slots__ = ("_pool", "_present", "_readonly", "_thread", "_transactor", "_tx")
+    __slots__ = ("_closed", "_committed", "_pool", "_present", "_readonly", "_thread", "_ticket", "_transactor", "_tx")
 
-    def __init__(self, transactor: Transactor, readonly: bool, present: Callable[[Transaction], T]) -> None:
+    def __init__(
+        self, transactor: Transactor, readonly: bool, present: Callable[[Transaction], T], pool: Pool | None = None
+    ) -> None:
         self._transactor = transactor
         self._readonly = readonly
         self._present = present
-        self._pool = transactor.database.readers if readonly else transactor.database.writers
+        self._pool = pool or (transactor.database.readers if readonly else transactor.database.writers)
+        self._tx: Transaction | None = None
+        self._ticket, self._thread, self._committed, self._closed = object(), 0, False, False
 
     def __enter__(self) -> T:
-        transactor = self._transactor
-        self._thread = None if self._readonly else transactor.enter()
+        if self._tx is not None:
+            raise InvalidInput("A unit of work can be entered only once. Open a new one.")
         try:
-            self._tx = transactor.begin(self._pool, monotonic() + transactor.database.timeout, self._readonly)
+            return self._present(self.begin(monotonic() + self._transactor.database.timeout))
         except BaseException:
-            transactor.leave(self._thread)
+            self.close()
             raise
-        return self._present(self._tx)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        transactor, tx = self._transactor, self._tx
         try:
             if kind is None:
-                transactor.commit(tx)
-        finally:
-            transactor.leave(self._thread)
-            transactor.end(tx, self._pool)
-        if kind is None:
-            run_callbacks(tx.callbacks)
+                self.commit()
+            self.close()
+        except BaseException:
+            self.close()
+            raise
+        if self._tx is not None and self._committed:
+            run_callbacks(self._tx.callbacks)
+
+    def begin(self, deadline: float) -> Transaction:
+        """The caller must `close`, even if this raises."""
+        context = self._transactor.context
+        if not self._readonly:
+            self._thread = get_ident()
+            self._transactor.enter(self._thread, self._ticket)
+        while True:
+            link = self._pool.take(self._ticket, deadline)
+            tx = self._tx = Transaction(context, link, Commit(), self._readonly)
+            try:
+                if self._readonly:
+                    link.guard(context.database.begin_read, link)
+                else:
+                    link.guard(context.database.begin_write, link, deadline)
+                    tx.prepare_to_write()
+                return tx
+            except StoreUnavailable:
+                link.rollback()
+                if not (link.reused and link.closed):  # A connection that died while idle had no work to lose.
+                    raise
+
+    def commit(self) -> None:
+        tx = self._tx
+        assert tx is not None
+        tx.complete()
+        if not tx.readonly:
+            tx.take_last_steps()
+            tx.link.guard(tx.context.database.commit, tx.link, tx.commit.topics)
+            tx.context.signals.publish(tx.commit.topics | tx.commit.local_topics)
+        self._committed = True
+
+    def close(self) -> None:
+        """Roll back whatever did not commit, and give the connection back. It can be repeated."""
+        if self._closed:
+            return
+        tx, link = self._tx, self._pool.lent.get(self._ticket)
+        if link is not None:
+            if tx is not None:
+                tx.finish()
+            link.rollback()
+        self._pool.give(self._ticket)
+        self._transactor.leave(self._thread, self._ticket)
+        self._closed = True
+        if tx is not None and not self._committed:
+            for session in tx.commit.sessions:
+                session.forget()
+
+    def __del__(self) -> None:
+        # A KeyboardInterrupt can land between the steps of a `with`, where no handler sees it.
+        if not getattr(self, "_closed", True):
+            self.close()
 
 
 def _current_task() -> object:

@@ -1,6 +1,7 @@
 """The only code that knows which database it is on. It knows no table."""
 
 import os
+import re
 from typing import Any
 
 from sqlalchemy import URL, Engine, make_url
@@ -12,6 +13,8 @@ from persistence.dialects.postgres import Postgres
 from persistence.errors import InvalidInput
 
 Target = str | os.PathLike[str] | URL | Engine
+# Taken for a path, a mistyped URL would quietly become a new SQLite file, named after the password.
+_MEANT_AS_URL = re.compile(r"://|^\s*(postgres|sqlite)[\w+]*:|(^|\s)(host|dbname|password)=", re.IGNORECASE)
 
 
 def open_database(target: Target | None, timeout: float) -> Database:
@@ -24,7 +27,7 @@ def open_database(target: Target | None, timeout: float) -> Database:
         return _from_url(target, timeout)
     if not isinstance(target, str | os.PathLike) or not os.fspath(target) or "\0" in os.fspath(target):
         raise InvalidInput("Name the database with a path, a URL or a synchronous Engine, or set PERSISTENCE_URL.")
-    if isinstance(target, str) and "://" in target:
+    if isinstance(target, str) and _MEANT_AS_URL.search(target):
         return _from_url(_parse(target), timeout)
     return sqlite.Sqlite(os.fspath(target), None, timeout)
 

@@ -25,7 +25,7 @@ from sqlalchemy.types import TypeEngine
 
 from persistence.dialects.link import Link, Row
 from persistence.dialects.pool import Pool
-from persistence.errors import PersistenceError
+from persistence.errors import InvalidInput, PersistenceError
 from persistence.forks import ForkAware
 
 T = TypeVar("T")
@@ -41,8 +41,6 @@ class Database(ForkAware, ABC):
     one_writer: ClassVar[bool]
 
     writers: Pool
-    # For a worker's bookkeeping, which must not queue behind writers that wait for row locks.
-    urgent_writers: Pool
 
     def __init__(self, url: URL, source: Engine | None, timeout: float, connect_args: dict[str, Any]) -> None:
         self.url = url
@@ -134,6 +132,10 @@ class Database(ForkAware, ABC):
     def commit(self, link: Link, topics: Collection[str]) -> None:
         link.commit()
 
+    def more_writers(self, size: int) -> Pool:
+        """Connections for work that must not queue behind writers which wait for row locks."""
+        return self.writers if self.one_writer else self._pool(size)
+
     def hand_to_orm(self, link: Link) -> None:
         """Ready the open transaction for the application's own statements."""
 
@@ -156,12 +158,13 @@ class Database(ForkAware, ABC):
 
     @contextmanager
     def _borrow(self, pool: Pool, deadline: float) -> Iterator[Link]:
-        link = pool.take(deadline)
+        ticket = object()
         try:
-            yield link
+            yield pool.take(ticket, deadline)
         finally:
-            link.rollback()
-            pool.give(link)
+            if link := pool.lent.get(ticket):
+                link.rollback()
+            pool.give(ticket)
 
     @contextmanager
     def upgrading(self) -> Iterator[Connection]:
@@ -200,6 +203,10 @@ class Database(ForkAware, ABC):
     def close(self) -> None:
         for pool in self._pools:
             pool.close()
+
+
+def in_autocommit() -> InvalidInput:
+    return InvalidInput("That connection is in autocommit mode, so it has no transaction to join.")
 
 
 def _detached(source: Engine) -> Any:

@@ -75,6 +75,10 @@ class Link:
         # Raised out here, so that the driver's error, which may quote values, is not chained to it.
         raise failure
 
+    def check(self) -> None:
+        if failure := self.failure:
+            raise type(failure)(f"This unit of work failed earlier and cannot go on. {failure}")
+
     def fail(self, error: Exception) -> PersistenceError:
         self.failure = error if isinstance(error, PersistenceError) else self.translate(error)
         return self.failure

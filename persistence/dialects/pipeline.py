@@ -1,6 +1,7 @@
 """A psycopg connection driven through libpq's pipeline, so that several statements share a round trip."""
 
 import os
+from itertools import count
 from selectors import EVENT_READ, EVENT_WRITE, DefaultSelector
 from typing import Any, NamedTuple, cast
 
@@ -47,6 +48,7 @@ class PipelineLink(Link):
         self._selector.register(self._socket, EVENT_READ)
         self._adapter = Transformer(self.driver)
         self._prepared: dict[Plan, _Prepared] = {}
+        self._names = count()
         self._unanswered = 0
         # A pooler invents the process id, and may run each transaction in another session.
         self.owns_session = self.command("SELECT pg_backend_pid()") == [(self._pq.backend_pid,)]
@@ -118,10 +120,10 @@ class PipelineLink(Link):
         name, sql = None, plan.sql.encode()
         if self.owns_session:
             self.flush()
-            name = b"gw%d" % len(self._prepared)
+            name = b"gw%d" % next(self._names)  # Never one that an interrupted attempt may have used.
             result = self._pq.prepare(name, sql, oids)
             if result.status == _ERROR:
-                raise error_from_result(result)
+                raise self._error(result)
         formats = [int(_BINARY)] * len(oids), [PyFormat.BINARY] * len(oids)
         is_batch = any(isinstance(type_, ARRAY) for type_ in plan.types)
         self._prepared[plan] = _Prepared(name, sql, oids, *formats, adapter, is_batch)
@@ -145,8 +147,12 @@ class PipelineLink(Link):
             raise
         for result in results[:checked]:
             if result.status == _ERROR:
-                raise error_from_result(result)
+                raise self._error(result)
         return results
+
+    def _error(self, result: PGresult) -> Exception:
+        lost = self._pq.status == pq.ConnStatus.BAD
+        return psycopg.OperationalError("the connection was lost") if lost else error_from_result(result)
 
     def _results(self) -> list[PGresult]:
         libpq, selector = self._pq, self._selector

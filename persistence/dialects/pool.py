@@ -1,8 +1,7 @@
 """A bounded set of links, lent in the order that callers asked."""
 
-from collections import deque
 from collections.abc import Callable
-from threading import Lock
+from threading import Lock, RLock
 from time import monotonic
 
 from persistence.dialects.link import Link
@@ -16,88 +15,76 @@ def busy() -> StoreBusy:
     )
 
 
+def closed() -> StoreUnavailable:
+    return StoreUnavailable("The store is closed. Open a new one.")
+
+
 class Pool:
-    """Unlike SQLAlchemy's pool it costs a microsecond, and a busy thread cannot starve a waiting one."""
+    """Unlike SQLAlchemy's pool it costs a microsecond, and a busy thread cannot starve a waiting one.
+
+    A borrower brings a ticket, any new object, and must `give` it back whatever became of `take`.
+    Giving it back again does nothing, so that cleaning up after a KeyboardInterrupt can start over.
+    """
 
     def __init__(self, connect: Callable[[], Link], size: int) -> None:
         self._connect = connect
-        self.size = self.free = size
+        self.size = size
         self._idle: list[Link] = []
-        self._lent: set[Link] = set()
-        self._waiting: deque[Lock] = deque()
-        self._mutex = Lock()
+        self.lent: dict[object, Link | None] = {}
+        self._waiting: dict[object, Lock] = {}
+        self._mutex = RLock()
         self._closed = False
 
-    def take(self, deadline: float) -> Link:
-        if not self._reserve(deadline):
+    def take(self, ticket: object, deadline: float) -> Link:
+        if not self._reserve(ticket, deadline):
             raise busy()
+        if self._closed:
+            raise closed()
         try:
-            if self._closed:
-                raise StoreUnavailable("The store is closed. Open a new one.")
-            try:
-                link = self._idle.pop()
-            except IndexError:
-                link = self._connect()
-        except BaseException:
-            self.vacate()
-            raise
-        self._lent.add(link)
+            link = self._idle.pop()
+        except IndexError:
+            link = None
+        link = self.lent[ticket] = link or self._connect()
         return link
 
-    def give(self, link: Link) -> None:
-        if link not in self._lent:  # It was lent before a fork.
-            return
-        self._lent.remove(link)
-        if not link.closed:
-            link.reused = True
-            self._idle.append(link)
+    def give(self, ticket: object) -> None:
+        with self._mutex:
+            self._waiting.pop(ticket, None)
+            link = self.lent.pop(ticket, None)
+            if link is not None and not link.closed:
+                link.reused = True
+                self._idle.append(link)
+            while self._waiting and len(self.lent) < self.size:
+                first = next(iter(self._waiting))
+                self.lent[first] = None
+                self._waiting.pop(first).release()
         if self._closed:
             self._close_idle()
-        self.vacate()
 
-    def _reserve(self, deadline: float) -> bool:
+    def _reserve(self, ticket: object, deadline: float) -> bool:
         with self._mutex:
-            if self.free:
-                self.free -= 1
+            if ticket in self.lent or len(self.lent) < self.size:
+                self.lent[ticket] = None
                 return True
             turn = Lock()
             turn.acquire()
-            self._waiting.append(turn)
-        granted = False
-        try:
-            granted = turn.acquire(timeout=max(0, deadline - monotonic()))
-        finally:
-            if not granted:
-                self._withdraw(turn)
-        return granted
+            self._waiting[ticket] = turn
+        return turn.acquire(timeout=max(0, deadline - monotonic()))
 
-    def _withdraw(self, turn: Lock) -> None:
-        with self._mutex:
-            if turn in self._waiting:
-                self._waiting.remove(turn)
-                return
-        self.vacate()  # The turn came just too late: pass it on.
-
-    def vacate(self) -> None:
-        with self._mutex:
-            if self._waiting:
-                self._waiting.popleft().release()
-            else:
-                self.free += 1
-
-    def empty(self, deadline: float) -> int:
-        """Wait for lent links and close all. Returns how many places the caller must `vacate`."""
-        reserved = sum(self._reserve(deadline) for _ in range(self.size))
+    def empty(self, deadline: float) -> list[object]:
+        """Wait for the lent links, and close all. None is lent until the returned tickets are given back."""
+        tickets = [object() for _ in range(self.size)]
+        for ticket in tickets:
+            self._reserve(ticket, deadline)
         self._close_idle()
-        return reserved
+        return tickets
 
     def abandon(self) -> bool:
         """Start afresh in a forked child. Returns whether any of the parent's links was inherited."""
-        inherited = [*self._idle, *self._lent]
+        inherited = [*self._idle, *filter(None, self.lent.values())]
         for link in inherited:
             link.abandon()
-        self._idle, self._lent, self._waiting = [], set(), deque()
-        self._mutex, self.free = Lock(), self.size
+        self._idle, self.lent, self._waiting, self._mutex = [], {}, {}, RLock()
         return bool(inherited)
 
     def close(self) -> None:

@@ -31,7 +31,6 @@ from persistence.dialects.link import Link, Plan, Row
 from persistence.dialects.pool import busy
 
 _WRITERS = 10
-_URGENT_WRITERS = 4
 # Rows in one statement: few enough that the largest payloads stay below the limit of 1 GB.
 _PIECE = 120
 _CHANNEL = "gw_commits"
@@ -68,7 +67,6 @@ class Postgres(Database):
         defaults = {name: value for name, value in _CONNECT_DEFAULTS.items() if name not in url.query}
         super().__init__(url, source, timeout, defaults)
         self.writers = self._pool(_WRITERS)
-        self.urgent_writers = self._pool(_URGENT_WRITERS)
         self._lock_timeout = str(max(1, int(timeout * 1000)))
         self._for_transaction = Plan(self._settings(local=True), tuple)
         self.watch_forks()

@@ -19,10 +19,10 @@ from sqlalchemy.dialects.sqlite import insert
 from sqlalchemy.types import TypeEngine
 
 from persistence import errors
-from persistence.dialects.base import Database
+from persistence.dialects.base import Database, in_autocommit
 from persistence.dialects.link import Link, Plan, Row
 from persistence.dialects.pool import Pool, busy
-from persistence.files import make_folder, write_new
+from persistence.files import absolute, make_folder, write_new
 
 MEMORY = ":memory:"
 _OLDEST_VERSION = (3, 35)  # The first with RETURNING.
@@ -52,6 +52,7 @@ class SqliteLink(Link):
         self._driver = cast(sqlite3.Connection, connection.connection.dbapi_connection)
         self._cursor = self._driver.cursor()
         self._cursor.row_factory = None
+        self.orm_cursors: weakref.WeakSet[sqlite3.Cursor] = weakref.WeakSet()
 
     def fetch(self, plan: Plan, arguments: Row) -> list[Row]:
         return self._cursor.execute(plan.sql, plan.pick(arguments)).fetchall()
@@ -72,6 +73,9 @@ class SqliteLink(Link):
         return super().fail(error)
 
     def _rollback(self) -> None:
+        # A result that the application read only in part would keep its snapshot into later units.
+        while self.orm_cursors:
+            self.orm_cursors.pop().close()
         if self._driver.in_transaction:
             self.command("ROLLBACK")
 
@@ -88,13 +92,14 @@ class Sqlite(Database):
             folder = tempfile.mkdtemp(prefix="persistence-")
             self._discard = weakref.finalize(self, _remove, folder, os.getpid())
             location = f"{folder}/store.db"
-        self._path = Path(location).expanduser().resolve()
+        self._path = absolute(location)
         _create(self._path)
         url = URL.create("sqlite", database=str(self._path))
         super().__init__(url, source, timeout, {"check_same_thread": False, "cached_statements": 512})
-        self.writers = self.urgent_writers = self._pool(1)
+        self.writers = self._pool(1)
         self._watcher = self._pool(1, readonly=True)
-        self._emptied: list[Pool] = []
+        self._emptied: list[tuple[Pool, object]] = []
+        event.listen(self._engine, "after_cursor_execute", _note_cursor)
         self.watch_forks()
 
     @staticmethod
@@ -229,7 +234,10 @@ class Sqlite(Database):
                 "Call persistence.prepare_engine(engine) before you connect."
             )
         # The driver begins only before a write, so a savepoint would be outermost and commit on release.
-        if not cast(Any, link.connection.connection.driver_connection).in_transaction:
+        driver: Any = link.connection.connection.driver_connection
+        if not driver.in_transaction:
+            if driver.isolation_level is None:
+                raise in_autocommit()
             link.command("BEGIN IMMEDIATE")
         return lambda: None
 
@@ -245,11 +253,12 @@ class Sqlite(Database):
     def before_fork(self) -> None:
         # A child inherits SQLite's record of the file's locks but not the locks, unless all is closed.
         deadline = time.monotonic() + self.timeout
-        self._emptied += [pool for pool in self._pools for _ in range(pool.empty(deadline))]
+        self._emptied += [(pool, ticket) for pool in self._pools for ticket in pool.empty(deadline)]
 
     def after_fork_in_parent(self) -> None:
         while self._emptied:
-            self._emptied.pop().vacate()
+            pool, ticket = self._emptied.pop()
+            pool.give(ticket)
 
     def after_fork_in_child(self) -> None:
         self._emptied.clear()
@@ -261,6 +270,11 @@ class Sqlite(Database):
         super().close()
         if self._discard:
             self._discard()
+
+
+def _note_cursor(connection: Connection, cursor: sqlite3.Cursor, *_: object) -> None:
+    if link := connection.info.get(Link):
+        link.orm_cursors.add(cursor)
 
 
 def prepare(engine: Engine) -> None:

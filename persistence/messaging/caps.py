@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import BigInteger, ColumnElement, Executable, cast, func, select
+from sqlalchemy import BigInteger, ColumnElement, Executable, case, cast, func, select
 from sqlalchemy.orm import aliased
 
 from persistence.core.statements import Int, Statement, Str
@@ -51,10 +51,14 @@ def _evict(lanes: Lanes, lane: Lane | None, spared: str, full: str, now: int) ->
 
 
 def _first_unclaimed() -> ColumnElement[Any]:
+    """The older of a lane's first unclaimed message in line and its oldest outside."""
     message = aliased(MessageRow)
+    own = select(message.id).where(message.lane_id == LaneRow.id).correlate(LaneRow).limit(1)
     unclaimed = message.seq >= func.coalesce(LaneRow.leased_to + 1, LaneRow.head)
-    line = select(message.id).where(message.lane_id == LaneRow.id, unclaimed, message.state == "queued")
-    return line.order_by(message.seq).limit(1).correlate(LaneRow).scalar_subquery()
+    in_line = own.where(unclaimed).order_by(message.seq).scalar_subquery()
+    # Not a plain min(), which might be read from the index on all ids.
+    outside = own.with_only_columns(func.min(message.id + "")).where(message.seq.is_(None)).scalar_subquery()
+    return case((LaneRow.outside == 0, in_line), (in_line < outside, in_line), else_=outside)
 
 
 @Statement
@@ -65,7 +69,7 @@ def _oldest_unclaimed(lane_id: Int) -> Executable:
 @Statement
 def _lane_with_oldest(queue: Str) -> Executable:
     first = _first_unclaimed()
-    waiting = select(LaneRow.id).where(LaneRow.queue == queue, LaneRow.ready_at.is_not(None), first.is_not(None))
+    waiting = select(LaneRow.id).where(LaneRow.queue == queue, LaneRow.size > 0, first.is_not(None))
     return waiting.order_by(first).limit(1).with_for_update(of=LaneRow, key_share=True, skip_locked=True)
 
 

@@ -55,7 +55,7 @@ class Claiming:
     idle: bool | None = None
     _token: str = field(default_factory=new_id)
     _runs: list[list[Claim]] = field(default_factory=list)
-    _buried: int = 0
+    _tidied: int = 0
 
     def take(self, limit: int, until: int, acked: Sequence[Lane] = ()) -> list[list[Claim]]:
         """Lease a run of messages in each of up to `limit` lanes.
@@ -74,7 +74,7 @@ class Claiming:
                 leased.append(lane)
                 if suspect:
                     break
-            elif self._buried >= _MOST_TIDIED:
+            elif self._tidied >= _MOST_TIDIED:
                 break
         self.lanes.save_leased(leased, until, self._token, self.holder)
         self.lanes.save_acked([lane for lane in acked if lane.leased_to is None], self.now)
@@ -84,7 +84,6 @@ class Claiming:
         """Locked lanes with the messages at their fronts, for as long as more runs are wanted."""
         lanes = self.lanes
         last = [lane for lane in acked if lane.depth and not lane.paused]
-        # To the database these still look ready.
         seen = {lane.id for lane in acked if lane.ready_at is not None and lane.ready_at <= self.now}
         while wanted := limit - len(self._runs):
             found = lanes.load(_ready, lanes.queue, self.consumer, self.now, wanted + len(seen))
@@ -101,13 +100,17 @@ class Claiming:
                 yield lane, fronts[lane.id]
             if len(ready) < wanted:
                 return
-            seen.update(fronts)
+            seen.update(lane.id for lane in ready if self._looks_ready(lane))
+
+    def _looks_ready(self, lane: Lane) -> bool:
+        """Whether the database would offer the lane again, since new leases are saved last."""
+        return lane.depth > 0 and lane.ready_at is not None and lane.ready_at <= self.now
 
     def _deliverable(self, lane: Lane, front: list[_Front]) -> list[_Opened]:
         """The next run of a lane. What can never be delivered becomes a dead letter on the way."""
         lanes = self.lanes
-        most = self._buried + _MOST_TIDIED // 2  # So that a flood of them in one lane holds up no other.
-        while lane.depth and self._buried < most:
+        most = self._tidied + _MOST_TIDIED // 2  # So that a flood of them in one lane holds up no other.
+        while lane.depth and self._tidied < most:
             if len(front) < self.per_lane and len(front) < lane.depth:  # Some numbers are gone from the line.
                 front = [_Front._make(row) for row in lanes.tx.rows(_first, lane.id, lane.head, self.per_lane)]
                 lane.head = front[0].seq
@@ -116,12 +119,13 @@ class Claiming:
             except KeyUnavailable:
                 lane.ready(self.now + _KEY_WAIT)
                 lanes.save([lane])
+                self._tidied += 1
                 break
             if not isinstance(first, str):
                 return [first] if len(front) == 1 or self._runs_alone(front[0]) else self._run(lane, first, front)
             lanes.bury(lane, lanes.lock_message(lane, front.pop(0).id), first, self.now)
             lanes.save([lane])
-            self._buried += 1
+            self._tidied += 1
         return []
 
     def _run(self, lane: Lane, first: _Opened, front: list[_Front]) -> list[_Opened]:
@@ -150,27 +154,25 @@ class Claiming:
     def _claims(self, lane: Lane, run: list[_Opened]) -> list[Claim]:
         lane.head, lane.leased_to = run[0][0].seq, run[-1][0].seq
         claims, next_seq = [], lane.leased_to + 1
-        for (lane_id, seq, id_, key, sender, size, _, attempts, lapses, uncertain, _, _), payload, progress in run[
-            ::-1
-        ]:
+        for message, payload, progress in reversed(run):
             fields = {
                 "lane": decode_lane(lane.name),
-                "id": id_,
+                "id": message.id,
                 "queue": self.lanes.queue,
                 "consumer": lane.consumer,
-                "key": key,
-                "sender": sender,
+                "key": message.key,
+                "sender": message.sender,
                 "payload": payload,
                 "progress": progress,
-                "attempts": attempts + 1,
-                "lapses": lapses,
-                "uncertain": bool(uncertain),
+                "attempts": message.attempts + 1,
+                "lapses": message.lapses,
+                "uncertain": bool(message.uncertain),
                 "token": self._token,
-                "place": Place(lane_id, seq, next_seq, size, self.lease, lane.name),
+                "place": Place(lane.id, message.seq, next_seq, message.size, self.lease, lane.name),
                 "cancelled": False,
             }
             claims.append(Claim.trusted(fields))
-            next_seq = seq
+            next_seq = message.seq
         return claims[::-1]
 
 

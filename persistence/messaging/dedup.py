@@ -124,5 +124,5 @@ def _delete_expired(now: Int, limit: Int) -> Executable:
 
 @Statement
 def _delete_excess(namespace: Str, cap: Int, limit: Int) -> Executable:
-    excess = beyond_cap(DedupRow.seq, cap, DedupRow.namespace == namespace)
+    excess = beyond_cap([DedupRow.seq], cap, DedupRow.namespace == namespace)
     return deleting(DedupRow, limit, *excess, order_by=DedupRow.seq)

@@ -49,7 +49,8 @@ class Inbox(Queue):
             for name in names:
                 receipts += put(lanes, name, [message], common)
                 message = message._replace(id=receipts[0].id)
-        return next((receipt for receipt in receipts if receipt.created), receipts[0])
+        # While any copy is held, a resend must not be taken for delivered.
+        return max(receipts, key=lambda receipt: (receipt.created, receipt.state == "held"))
 
     def taken_by(self, message_id: Id) -> list[str]:
         """The consumers that have acked their copy."""

@@ -197,7 +197,7 @@ def _inserting(unless_repeated: bool) -> Statement:
         values |= {"sender": sender, "key": func.nullif(key, ""), "key_space": func.nullif(space, "")}
         values |= {"payload": payload, "size": size}
         values |= {"created_at": now, "not_before": not_before, "ttl": ttl, "due_at": due_at}
-        values |= {"at_most_once": at_most_once, "addressed": addressed}
+        values |= {"at_most_once": at_most_once, "addressed": addressed, "unapproved": state == "held"}
         rows = db.insert_each(MessageRow, values, *lane_named(lane, consumer, queue))
         if unless_repeated:
             return rows.on_conflict_do_nothing(index_elements=UNIQUE_KEY, index_where=MessageRow.key.is_not(None))

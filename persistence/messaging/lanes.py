@@ -76,6 +76,7 @@ class Stored:
     ttl: int | None
     due_at: int | None
     at_most_once: bool
+    unapproved: bool
     attempts: int
     lapses: int
     uncertain: bool
@@ -133,6 +134,8 @@ class Lanes:
         if not found:
             return []
         lanes = self.lock_ids((row[2] for row in found), wait=False)
+        # Again, since a lane that came free half way through had its earlier messages skipped.
+        found = [row for row in self.tx.rows(statement, self.queue, now, limit) if row[2] in lanes]
         fresh = {row[:3]: Stored(*row) for row in self.tx.rows_each(_lock_message, [row[:2] for row in found])}
         due = ((lanes[row[2]], fresh[row]) for row in found if row in fresh)
         return [(lane, message) for lane, message in due if message.due_at is not None and message.due_at <= now]
@@ -167,20 +170,23 @@ class Lanes:
 
     def write(self, message: Stored, erase: bool = False) -> None:
         m = message
-        place = m.id, m.consumer, m.lane_id, m.seq, m.state, m.due_at
+        place = m.id, m.consumer, m.lane_id, m.seq, m.state, m.due_at, m.unapproved
         self.tx.send_each(_write, [(*place, m.attempts, m.lapses, m.uncertain, m.reason, m.error, erase)])
 
     def line_up(self, lane: Lane, message: Stored, now: int) -> None:
-        """Put a message at its lane's tail, or outside it until its time has come."""
-        if message.not_before is not None and message.not_before > now:
-            self._move(lane, message, "scheduled", now)
+        """Put a message at its lane's tail, or outside it until it is approved and its time has come."""
+        if message.unapproved:
+            self._move(lane, message, "held")
+            message.due_at = None if (wait := self.policy.hold_ttl) is None else now + duration(wait, "hold_ttl")
+        elif message.not_before is not None and message.not_before > now:
+            self._move(lane, message, "scheduled")
             message.seq, message.due_at = None, message.not_before
         else:
             # A message's lifetime runs from when it was due, even if no process was there to see it.
             since = message.due_at if message.state == "scheduled" and message.due_at is not None else now
             if not lane.depth:
-                lane.ready(now)
-            self._move(lane, message, "queued", now)
+                lane.ready(since)
+            self._move(lane, message, "queued")
             message.seq = lane.tail = lane.tail + 1
             message.due_at = None if message.ttl is None else since + message.ttl
         self.write(message)
@@ -188,13 +194,16 @@ class Lanes:
 
     def close(self, lane: Lane, message: Stored, state: MessageState, now: int) -> None:
         """End a message for good. Its content goes and its key stays."""
-        self._move(lane, message, state, now)
+        self._end_backoff(lane, message, now)
+        self._move(lane, message, state)
         message.due_at, message.error = now + self.key_ttl, None
         self.write(message, erase=True)
 
     def bury(self, lane: Lane, message: Stored, reason: Reason, now: int) -> None:
         """Make a dead letter, and announce it."""
-        self._move(lane, message, "dead", now)
+        if reason != "evicted":  # Or whoever floods a lane could cut its rate limit short.
+            self._end_backoff(lane, message, now)
+        self._move(lane, message, "dead")
         message.due_at, message.reason = now, reason
         self.write(message, erase=not self.policy.keep_dead_content and reason != "unreadable")
         about = {
@@ -209,12 +218,15 @@ class Lanes:
             step = partial(discard_excess, self.queue, self.policy, limit=1000)
             self.tx.commit.last_steps[f"{self.queue} dead letters"] = step
 
-    def _move(self, lane: Lane, message: Stored, state: MessageState, now: int) -> None:
-        if message.state == "queued" and message.seq == lane.head:
-            # The backoff was this message's, so the next one need not sit it out.
-            lane.head += 1
+    def _end_backoff(self, lane: Lane, leaving: Stored, now: int) -> None:
+        """A backoff belongs to the message at the front, so the next one need not sit it out."""
+        if leaving.state == "queued" and leaving.seq == lane.head and (lane.ready_at or 0) > now:
             lane.ready(now)
             self.wake(lane.consumer)
+
+    def _move(self, lane: Lane, message: Stored, state: MessageState) -> None:
+        if message.state == "queued" and message.seq == lane.head:
+            lane.head += 1
         for counted, sign in ((message.state, -1), (state, 1)):
             if counted in PENDING:
                 lane.size += sign * message.size
@@ -251,8 +263,9 @@ def discarding(forget_at: Any, limit: Any, *where: Any, order_by: Any) -> Execut
 
 @Statement
 def _discard_excess(queue: Str, cap: Int, forget_at: Int, limit: Int) -> Executable:
-    excess = beyond_cap(MessageRow.id, cap, MessageRow.queue == queue, MessageRow.state == "dead")
-    return discarding(forget_at, limit, *excess, order_by=MessageRow.id)
+    dead = MessageRow.queue == queue, MessageRow.state == "dead", MessageRow.due_at.is_not(None)
+    excess = beyond_cap([MessageRow.due_at, MessageRow.id, MessageRow.consumer], cap, *dead)
+    return discarding(forget_at, limit, *excess, order_by=MessageRow.due_at)
 
 
 @Statement
@@ -322,14 +335,14 @@ def _advance(
 
 @Statement
 def _write(
-    message_id: Str, consumer: Str, lane_id: Int, seq: Int, state: Str, due_at: Int, attempts: Int,
-    lapses: Int, uncertain: Bool, reason: Str, error: Blob, erase: Bool,
+    message_id: Str, consumer: Str, lane_id: Int, seq: Int, state: Str, due_at: Int, unapproved: Bool,
+    attempts: Int, lapses: Int, uncertain: Bool, reason: Str, error: Blob, erase: Bool,
 ) -> Executable:  # fmt: skip
     return (
         update(MessageRow)
         .where(MessageRow.id == message_id, MessageRow.consumer == consumer)
         .values(lane_id=lane_id, seq=seq, state=state, due_at=due_at, attempts=attempts, lapses=lapses)
-        .values(uncertain=uncertain, reason=reason, error=error)
+        .values(unapproved=unapproved, uncertain=uncertain, reason=reason, error=error)
         .values(payload=case((erase, null()), else_=MessageRow.payload))
         .values(progress=case((erase, null()), else_=MessageRow.progress))
     )

@@ -67,7 +67,15 @@ def renew(lanes: Lanes, locked: Iterable[Lane], until: int) -> None:
     lanes.tx.send_each(_renew, [(lane.id,) for lane in locked], until)
 
 
-def release(lanes: Lanes, lane: Lane, ready_at: int) -> None:
+def release(lanes: Lanes, lane: Lane, claim: Claim, delay: int, now: int) -> None:
+    if claim.place.seq > lane.head:  # The caller vouches for this member of the run, not for those before it.
+        for message in lanes.leased(lane):
+            if message.seq is not None and message.seq < claim.place.seq:
+                _come_back(lanes, lane, message, True, now)
+    _give_back(lanes, lane, now + delay)
+
+
+def _give_back(lanes: Lanes, lane: Lane, ready_at: int) -> None:
     lane.end_lease()
     lane.ready(ready_at)
     lanes.save([lane])
@@ -80,14 +88,15 @@ def fail(lanes: Lanes, lane: Lane, claim: Claim, failure: Failure, now: int) -> 
     ready_at = now
     for message in lanes.leased(lane):
         failed = message.seq == claim.place.seq
+        sent = failure.sent or (message.seq or 0) < claim.place.seq
         if failed:
             message.attempts, message.error = message.attempts + 1, error
         if failed and failure.permanent:
             message.uncertain |= failure.sent
             lanes.bury(lane, message, "permanent", now)
-        elif _come_back(lanes, lane, message, failure.sent, now) and failed:
+        elif _come_back(lanes, lane, message, sent, now) and failed:
             ready_at += _backoff(lanes, message.attempts) if failure.delay is None else failure.delay
-    release(lanes, lane, ready_at)
+    _give_back(lanes, lane, ready_at)
 
 
 def lapse(lanes: Lanes, lane: Lane, now: int) -> None:
@@ -106,7 +115,7 @@ def doubt_all(lanes: Lanes, lane: Lane, now: int) -> None:
         lapse(lanes, lane, now)
     for message in lanes.pending(lane):
         _come_back(lanes, lane, message, True, now)
-    release(lanes, lane, now)
+    _give_back(lanes, lane, now)
 
 
 def expire_held_by(lanes: Lanes, consumer: str, holder: str, now: int) -> int:

@@ -110,5 +110,5 @@ def _delete_old(before: Int, read_mark: Int, limit: Int) -> Executable:
 
 @Statement
 def _delete_excess(cap: Int, limit: Int) -> Executable:
-    excess = beyond_cap(EventRow.seq, cap, EventRow.seq.is_not(None))
+    excess = beyond_cap([EventRow.seq], cap, EventRow.seq.is_not(None))
     return deleting(EventRow, limit, *excess, order_by=EventRow.seq)

@@ -88,7 +88,7 @@ class Queue:
     def release(self, claim: Claim, delay: timedelta = timedelta(0)) -> None:
         """Give the message back untried, at no cost."""
         wait = duration(delay, "delay", zero=True)
-        leases.release(self._lanes, self._held(claim), self._lanes.tx.now() + wait)
+        leases.release(self._lanes, self._held(claim), claim, wait, self._lanes.tx.now())
 
     def renew(self, claim: Claim, lease: timedelta | None = None) -> None:
         """Start the lease anew, by default for as long as it was first taken."""
@@ -118,14 +118,17 @@ class Queue:
 
     def approve(self, message_id: Id, *, consumer: Id | None = None) -> None:
         """Let a held message join its lane's tail."""
-        self._line_up(self._copies_to("approve", message_id, consumer))
+        copies = self._copies_to("approve", message_id, consumer)
+        for _, message in copies:
+            message.unapproved = False
+        self._line_up(copies)
 
     def drop(self, message_id: Id, *, consumer: Id | None = None) -> None:
         """Reject a held message, and erase its content."""
         self._close("drop", "dropped", message_id, consumer)
 
     def retry(self, message_id: Id, *, consumer: Id | None = None) -> None:
-        """Put a dead letter at its lane's tail, with fresh attempts."""
+        """Put a dead letter at its lane's tail, with fresh attempts. One that was never approved is held again."""
         copies = self._copies_to("retry", message_id, consumer)
         erased = {copy.consumer for copy in lookup.copies(self._lanes, copies[0][1].id) if copy.content == "erased"}
         if any(lane.consumer in erased for lane, _ in copies):

@@ -9,7 +9,8 @@ from persistence.core.clock import duration
 from persistence.core.retention import Rule, deleting
 from persistence.core.statements import Int, Statement, Str
 from persistence.messaging.claiming import promote_scheduled, select_due
-from persistence.messaging.lanes import FINAL, Lanes, discard_excess, discarding
+from persistence.messaging.lanes import FINAL, Lanes, discard_excess, discarding, select_lanes
+from persistence.messaging.leases import lapse
 from persistence.messaging.policies import EventPolicy, QueuePolicy
 from persistence.messaging.tables import LaneRow, MessageRow
 
@@ -19,7 +20,7 @@ def queue_rules(queue: str, policy: QueuePolicy, events: EventPolicy) -> list[Ru
         return Rule(f"{queue}.{name}", lambda tx, limit: sweep(Lanes(tx, queue, policy, events), tx.now(), limit))
 
     rules = [rule("scheduled", promote_scheduled), rule("expired", _expire), rule("forgotten", _forget)]
-    rules.append(rule("empty_lanes", _remove_empty_lanes))
+    rules += [rule("paused_leases", _lapse_paused), rule("empty_lanes", _remove_empty_lanes)]
     if policy.dead_ttl:
         rules.append(rule("dead_aged", partial(_age_dead, duration(policy.dead_ttl, "dead_ttl"))))
     if policy.max_dead:
@@ -46,6 +47,14 @@ def _forget(lanes: Lanes, now: int, limit: int) -> int:
     return count
 
 
+def _lapse_paused(lanes: Lanes, now: int, limit: int) -> int:
+    """No claim comes to a paused lane, so its message would count as leased for ever."""
+    silent = lanes.load(_paused_and_lapsed, lanes.queue, now, limit)
+    for lane in silent:
+        lapse(lanes, lane, now)
+    return len(silent)
+
+
 def _remove_empty_lanes(lanes: Lanes, now: int, limit: int) -> int:
     return lanes.tx.change(_delete_empty, lanes.queue, limit)
 
@@ -69,6 +78,12 @@ def _expired_queued(queue: Str, now: Int, limit: Int) -> Executable:
 def _delete_final(queue: Str, state: Str, now: Int, limit: Int) -> Executable:
     due = MessageRow.queue == queue, MessageRow.state == state, MessageRow.due_at <= now
     return deleting(MessageRow, limit, *due, order_by=MessageRow.due_at)
+
+
+@Statement
+def _paused_and_lapsed(queue: Str, now: Int, limit: Int) -> Executable:
+    lapsed = select_lanes().where(LaneRow.queue == queue, LaneRow.paused, LaneRow.token.is_not(None))
+    return lapsed.where(LaneRow.ready_at <= now).limit(limit).with_for_update(key_share=True, skip_locked=True)
 
 
 @Statement

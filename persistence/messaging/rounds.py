@@ -9,14 +9,13 @@ from sqlalchemy import Executable, select
 from persistence.core.statements import Int, Statement
 from persistence.messaging import leases
 from persistence.messaging.claiming import Claiming, next_due, promote_scheduled
-from persistence.messaging.lanes import Lanes
 from persistence.messaging.records import Claim
 from persistence.messaging.tables import LaneRow
 
 
 @dataclass(frozen=True, slots=True)
 class Release:
-    delay: int = 0
+    delay: int
 
 
 # None is an ack.
@@ -54,7 +53,7 @@ def play_round(claiming: Claiming, ended: Sequence[R], running: Sequence[R], wan
         last = run.claims[-1]
         lane = locked.get(last.place.lane_id)
         if lane is None:
-            if _token_of(lanes, last) != last.token:
+            if lanes.tx.value(_token, last.place.lane_id) != last.token:
                 outcome.lost.append(run)
         elif not leases.holds(lane, last):
             outcome.lost.append(run)
@@ -64,11 +63,12 @@ def play_round(claiming: Claiming, ended: Sequence[R], running: Sequence[R], wan
         else:
             if run.verdict is None:
                 acks += run.claims
-            elif isinstance(run.verdict, Release):
-                leases.release(lanes, lane, now + run.verdict.delay)
             else:  # The handler may have acked the start of its run itself.
                 front = next(claim for claim in run.claims if leases.holds(lane, claim))
-                leases.fail(lanes, lane, front, run.verdict, now)
+                if isinstance(run.verdict, Release):
+                    leases.release(lanes, lane, front, run.verdict.delay, now)
+                else:
+                    leases.fail(lanes, lane, front, run.verdict, now)
             outcome.settled.append(run)
     _, acked = leases.ack(lanes, locked, acks, now)
     # Rounded down, so that a lane which is leased again and again keeps its place in the index.
@@ -79,10 +79,6 @@ def play_round(claiming: Claiming, ended: Sequence[R], running: Sequence[R], wan
     if len(outcome.claimed) < wanted and (due := next_due(lanes, claiming.consumer)) is not None:
         outcome.due_in = (due - now) / 1e6
     return outcome
-
-
-def _token_of(lanes: Lanes, claim: Claim) -> object:
-    return lanes.tx.value(_token, claim.place.lane_id)
 
 
 @Statement

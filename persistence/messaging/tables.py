@@ -119,6 +119,8 @@ class MessageRow(Base):
     due_at: Mapped[int | None]
     at_most_once: Mapped[bool]
     addressed: Mapped[bool]
+    # Outlasts the hold, so that retrying an expired one is no way round the approval.
+    unapproved: Mapped[bool]
     # Attempts that have ended. The lane's lease stands for the current one, so a claim writes no message.
     attempts: Mapped[int] = mapped_column(server_default=_ZERO)
     lapses: Mapped[int] = mapped_column(server_default=_ZERO)

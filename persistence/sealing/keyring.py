@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from persistence.errors import InvalidInput, KeyUnavailable, NotFound
-from persistence.files import make_folder, sync_folder, write_new
+from persistence.files import absolute, make_folder, sync_folder, write_new
 
 _HEADER = "# Keys of a persistence store. Keep this file secret and backed up: nothing opens without it.\n"
 _ENTRY = re.compile(r"gwk1:(primary|secondary):([0-9a-f]{8}):([0-9a-f]{64})")
@@ -60,7 +60,7 @@ class Keyring:
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], *, create: bool = False) -> Self:
         """Read a key file. With `create`, a missing one is made first; an existing one is never replaced."""
-        file = Path(path).expanduser().resolve()
+        file = _key_path(path)
         if create:
             cls.generate()._create(file)
         return cls(_read(file), file)
@@ -68,7 +68,7 @@ class Keyring:
     @classmethod
     def new_file(cls, path: str | os.PathLike[str]) -> Self:
         """Make a key file, and refuse if there is one."""
-        file = Path(path).expanduser().resolve()
+        file = _key_path(path)
         if not cls.generate()._create(file):
             raise InvalidInput(f"{file} exists and was left as it is. Use it, or name another file.")
         return cls.from_file(file)
@@ -124,12 +124,12 @@ class Keyring:
                 self._keys = _read(self.path)
 
     def _create(self, file: Path) -> bool:
-        if file.exists():
+        if os.path.lexists(file):
             with suppress(OSError):  # The racer who made it may not have synced its name yet.
                 sync_folder(file.parent)
             return False
         with _editing(file):
-            if file.exists():
+            if os.path.lexists(file):
                 return False
             _write(file, self._keys)
             return True
@@ -145,6 +145,13 @@ class Keyring:
 
     def __repr__(self) -> str:
         return f"Keyring({', '.join(self.ids)})"
+
+
+def _key_path(path: str | os.PathLike[str]) -> Path:
+    file = absolute(path)
+    if "gwk1:" in str(file).lower():  # Any error about the path would show them.
+        raise InvalidInput("Keys were given where the path of a key file belongs. Put them in PERSISTENCE_KEYS.")
+    return file
 
 
 def _new_key() -> Key:

@@ -20,7 +20,7 @@ _PATTERNS = [
     re.compile(pattern, re.DOTALL)
     for pattern in (
         r"(?P<keep>)-----BEGIN [A-Z ]{0,40}PRIVATE KEY[A-Z ]{0,10}-----.*?(?:-----END [A-Z ]{1,60}-----|\Z)",
-        r"(?P<keep>://[^\s:/@]{0,256}:)[^\s/]{1,256}(?=@)",
+        r"(?P<keep>://[^\s:/@]{0,256}:)(?!\d{1,5}/)\S{1,256}(?=@)",  # A password in a URL, not a port
         r"(?P<keep>(?i:\bbearer) {1,8})[\w.~+/=-]+",
         r"(?P<keep>hooks\.slack\.com/services/|discord(?:app)?\.com/api/webhooks/)[\w/-]+",
         r"(?P<keep>)(?<!\d)\d{5,16}(?::|%3[Aa])[\w-]{30,}",  # Telegram, also inside a URL

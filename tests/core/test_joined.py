@@ -2,11 +2,12 @@ import asyncio
 from contextlib import suppress
 
 import pytest
-from sqlalchemy import create_engine, text
+from sqlalchemy import create_engine, event, text
+from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from sqlalchemy.orm import Session
 
-from persistence import Worker, errors, prepare_engine
+from persistence import Keyring, Worker, errors, prepare_engine
 from tests.app import Note, notes
 from tests.helpers import CHAT, DAY, MOMENT, Each, drain, elsewhere, engine_url, only_postgres, only_sqlite, until
 
@@ -165,7 +166,6 @@ def test_an_unprepared_engine_is_refused_until_it_is_prepared(db, store):
     assert stored(store) == [(1, "a")]
 
 
-@only_postgres
 def test_a_connection_without_a_transaction_is_refused(store, engine):
     with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:  # noqa: SIM117
         with pytest.raises(errors.InvalidInput, match="autocommit"):
@@ -180,3 +180,37 @@ def test_a_joined_unit_waits_a_bounded_time_and_leaves_the_settings_as_they_were
         with pytest.raises(errors.StoreBusy):
             announce(impatient, owner, "a", [])
     assert owner.scalar(text("SHOW lock_timeout")) == "0"
+
+
+def test_no_callback_runs_for_a_transaction_that_the_database_gave_up(store, owner, kind):
+    called = []
+    announce(store, owner, "lost", called)
+    if kind == "sqlite":
+        owner.execute(text(f"PRAGMA max_page_count = {owner.scalar(text('PRAGMA page_count')) + 5}")).all()
+        with pytest.raises(errors.StorageFull), store.join(owner) as uow:
+            uow.state.set("k", "x" * 1_000_000)
+    else:
+        with pytest.raises(DBAPIError):
+            owner.execute(text("SELECT 1 / 0"))
+    with pytest.raises(errors.PersistenceError):
+        owner.commit()
+    assert called == stored(store) == []
+
+
+def test_no_callback_outlives_a_commit_that_another_listener_stopped(store, engine):
+    called = []
+    with engine.connect() as connection:
+        announce(store, connection, "stopped", called)
+        event.listen(connection, "commit", lambda connection: (connection.connection.rollback(), 1 / 0), once=True)
+        with pytest.raises(ZeroDivisionError):
+            connection.commit()
+        connection.rollback()
+        connection.execute(text("DELETE FROM notes"))
+        connection.commit()
+    assert called == stored(store) == []
+
+
+@only_sqlite
+def test_another_stores_database_is_refused(open_store, owner):
+    with pytest.raises(errors.KeyUnavailable):
+        announce(open_store(":memory:", keyring=Keyring.generate()), owner, "a", [])

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import threading
+import time
 from functools import partial
 
 import pytest
@@ -139,7 +140,7 @@ async def test_misuse(store):
     async def coroutine(uow):
         uow.state.set("k", 1)
 
-    for function in (coroutine, lambda uow: coroutine(uow), None):
+    for function in (coroutine, lambda uow: coroutine(uow), lambda uow: (yield), None):
         with pytest.raises(errors.InvalidInput):
             await store.arun(function)
     with pytest.raises(errors.InvalidInput, match="read unit"):
@@ -217,3 +218,28 @@ async def test_when_a_shared_transaction_is_lost_no_function_is_told_a_lie(store
     results = await asyncio.gather(*(store.arun(partial(work, n)) for n in range(30)), return_exceptions=True)
     assert [n for n, result in enumerate(results) if isinstance(result, errors.StorageFull)] == [5, 15, 25]
     assert [Each(store, "state").counter(n) for n in range(30)] == [int(result is None) for result in results]
+
+
+async def test_a_function_that_fails_only_at_the_commit_affects_no_other(store, raw):
+    raw("CREATE TABLE later (id integer PRIMARY KEY, parent integer REFERENCES later DEFERRABLE INITIALLY DEFERRED)")
+
+    def work(n, uow):
+        uow.state.next("n")
+        if n == 3:
+            uow.session.execute(text("INSERT INTO later VALUES (1, 2)"))
+
+    results = await asyncio.gather(*(store.arun(partial(work, n)) for n in range(6)), return_exceptions=True)
+    assert [isinstance(result, errors.Conflict) for result in results] == [n == 3 for n in range(6)]
+    assert Each(store, "state").counter("n") == 5
+
+
+@only_sqlite
+async def test_a_long_queue_that_moves_is_not_busy(open_store):
+    store = open_store(busy_timeout=300 * MOMENT)
+
+    def slow(uow):
+        time.sleep(0.01)
+        raise ValueError
+
+    results = await asyncio.gather(*(store.arun(slow) for _ in range(60)), return_exceptions=True)
+    assert {type(result) for result in results} == {ValueError}

@@ -79,3 +79,11 @@ def test_one_of_many_racers_sees_a_key_first(open_store, clock):
     for key in list(range(10)) * 2:  # The second time round, each key has expired.
         assert sorted(race(*(partial(one.first_seen, key, SECOND) for one in racers))) == [False] * 3 + [True]
         clock.advance(SECOND)
+
+
+def test_keys_that_concurrent_writers_numbered_alike_are_not_trimmed_together(open_store, dedup, raw):
+    for key in range(4):
+        dedup.mark(key, DAY)
+    raw("UPDATE gw_dedup SET seq = 1")
+    open_store(dedup=DedupPolicy(caps={"default": 3})).maintain()
+    assert raw.value("SELECT count(*) FROM gw_dedup") == 4

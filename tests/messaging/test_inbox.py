@@ -96,3 +96,8 @@ def test_addressed_messages_come_with_their_context(inbox):
     ]
     drain(inbox)
     assert inbox.addressed().items == []
+
+
+def test_a_resend_is_held_while_any_copy_is(inbox):
+    inbox.approve(inbox.receive(CHAT, "x", key=1, consumer=["a", "b"], held=True).id, consumer="a")
+    assert inbox.receive(CHAT, "x", key=1, consumer=["a", "b"]).state == "held"

@@ -257,3 +257,12 @@ def test_dead_letters_can_lose_their_content(outbox_with):
     assert (dead.content, dead.reason) == ("erased", "permanent")
     with pytest.raises(errors.StateConflict, match="erased"):
         outbox.retry(dead.id)
+
+
+def test_the_cap_on_dead_letters_keeps_those_that_died_last(outbox_with, clock):
+    outbox = outbox_with(max_dead=1)
+    outbox.enqueue_many([("a", "came first"), ("b", "died first")])
+    for claim in reversed(outbox.claim(2)):
+        outbox.fail(claim, "no", permanent=True)
+        clock.advance(SECOND)
+    assert payloads(outbox.dead_letters().items) == ["came first"]

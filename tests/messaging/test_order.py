@@ -186,3 +186,12 @@ def test_a_list_of_100_000_works(outbox):
     assert payloads(claims) == [n for lane in range(1000) for n in range(lane, 100_000, 1000)]
     assert outbox.ack_many(claims) == []
     assert outbox.lanes().items == []
+
+
+@pytest.mark.parametrize("verb", ["release", "fail"])
+def test_giving_up_a_later_member_vouches_for_none_before_it(outbox, clock, verb):
+    outbox.enqueue_many([(CHAT, n) for n in range(3)])
+    middle = outbox.claim(per_lane=3)[1]
+    outbox.release(middle) if verb == "release" else outbox.fail(middle, "refused", sent=False)
+    clock.advance(MINUTE)
+    assert [claim.uncertain for claim in outbox.claim(per_lane=3)] == [True, False, False]

@@ -115,3 +115,11 @@ def test_leases_follow_the_servers_clock(open_store, monkeypatch):
     monkeypatch.setattr(time, "time_ns", lambda: true_time() + 3600 * 10**9)
     assert outbox.claim() == []
     assert outbox.lane(CHAT).oldest_age < 30 * SECOND
+
+
+def test_scheduled_messages_keep_their_order_while_their_lane_is_in_demand(two, clock):
+    for _ in range(10):
+        two[0].enqueue_many([(CHAT, n) for n in range(100)], not_before=clock() + SECOND)
+        clock.advance(SECOND)
+        race(lambda: [two[0].resume(CHAT) for _ in range(20)], lambda: [two[1].claim(consumer="x") for _ in range(9)])
+        assert drain(two[0], per_lane=100) == list(range(100))

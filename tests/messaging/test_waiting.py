@@ -159,3 +159,44 @@ def test_a_message_that_can_never_fit_evicts_nothing(outbox_with):
     with pytest.raises(errors.LimitExceeded):
         outbox.enqueue(CHAT, "much too large")
     assert drain(outbox) == ["small"]
+
+
+def test_eviction_costs_a_lane_neither_its_turn_nor_its_delay(outbox_with):
+    outbox = outbox_with(when_full="evict", max_lane_messages=1)
+    for lane, payload in [("full", 1), ("other", 2), ("full", 3)]:
+        outbox.enqueue(lane, payload)
+    [claim] = outbox.claim()
+    assert claim.payload == 3
+    outbox.release(claim, DAY)
+    outbox.enqueue("full", 4)
+    assert drain(outbox) == [2]
+
+
+@pytest.mark.parametrize("cap", CAPS)
+def test_held_messages_are_evicted_in_their_turn(outbox_with, cap):
+    outbox = outbox_with(when_full="evict", **cap)
+    for payload, held in [("m1", True), ("m2", False), ("m3", True), ("m4", True), ("m5", False)]:
+        outbox.enqueue(CHAT, payload, held=held)
+    assert payloads(outbox.dead_letters().items) == ["m1", "m2", "m3"]
+
+
+def test_retrying_an_expired_hold_is_no_way_round_the_approval(store, inbox, clock):
+    receipt = inbox.receive(CHAT, "x", held=True)
+    clock.advance(7 * DAY)
+    store.maintain()
+    inbox.retry(receipt.id)
+    assert inbox.claim() == []
+    inbox.approve(receipt.id)
+    inbox.fail(inbox.claim()[0], "no", permanent=True)
+    inbox.retry(receipt.id)
+    assert drain(inbox) == ["x"]
+
+
+def test_a_lease_in_a_paused_lane_runs_out_too(store, outbox, clock):
+    receipt = outbox.enqueue(CHAT, "x")
+    outbox.claim()
+    outbox.pause(CHAT)
+    for state in ("leased", "queued"):
+        store.maintain()
+        assert outbox.get(receipt.id).state == state
+        clock.advance(MINUTE)

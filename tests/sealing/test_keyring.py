@@ -99,3 +99,10 @@ def test_keys_come_from_the_environment(file, tmp_path, monkeypatch):
     assert Keyring.from_env().ids == in_file.ids
     monkeypatch.setenv("PERSISTENCE_KEYS", given.export())
     assert Keyring.from_env().ids == given.ids
+
+
+def test_keys_given_as_a_path_are_not_shown(keyring, monkeypatch):
+    monkeypatch.setenv("PERSISTENCE_KEY_FILE", keyring.export())
+    with pytest.raises(errors.InvalidInput, match="PERSISTENCE_KEYS") as caught:
+        Keyring.from_env()
+    assert keyring.primary.secret.hex() not in everything_about(caught.value)

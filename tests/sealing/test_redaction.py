@@ -27,6 +27,7 @@ FORMS = [
     '{{"api_key": "{}", "n": 1}}',
     "{{'client_secret': 'a b {}'}}",
     "postgresql://user:{}@host/db",
+    "postgresql://user:a/{}@host/db",
     "https://api.telegram.org/bot123456789:{}/sendMessage",
     "https://hooks.slack.com/services/T1/B2/{}",
     "-----BEGIN " + "PRIVATE KEY-----\n{}",
