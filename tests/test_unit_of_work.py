@@ -236,8 +236,7 @@ def test_a_keyboard_interrupt_at_any_line_leaves_the_store_usable_and_the_unit_w
 
     def work():
         with store.unit_of_work() as uow:
-            uow.state.next("a")
-            uow.state.next("b")
+            uow.outbox.enqueue(CHAT, "x", key=uow.state.next("a"))
 
     def interrupt(frame, event, _):
         nonlocal lines
@@ -256,7 +255,7 @@ def test_a_keyboard_interrupt_at_any_line_leaves_the_store_usable_and_the_unit_w
         with suppress(KeyboardInterrupt):
             work()
         sys.settrace(None)
-        assert store.run(lambda uow: uow.state.counter("a") - uow.state.counter("b")) == 0
+        assert store.run(lambda uow: uow.state.counter("a") - uow.outbox.lane(CHAT).depth) == 0
         if lines >= 0:
             break
     assert budget > 100

@@ -70,6 +70,10 @@ class _JoinedTransaction(Transaction):
         self._follower = follower
 
     @property
+    def may_postpone(self) -> bool:
+        return False
+
+    @property
     def session(self) -> Session:
         self.check()
         if self._session is None:

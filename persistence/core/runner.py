@@ -187,20 +187,19 @@ class Runner(ForkAware):
         """Run a job's function. Raises if the transaction cannot go on. The first job needs no savepoint."""
         link = root.link
         tx = Transaction(root.context, link, root.commit, root.readonly)
+        mark = None if alone else tx.mark(_SAVEPOINT)
         try:
-            if not alone:
-                link.guard(link.savepoint, _SAVEPOINT)
             result = job.context.run(job.function, tx)
             if isinstance(result, _UNSTARTED):
                 getattr(result, "close", lambda: None)()
                 raise InvalidInput("A unit of work cannot await or yield. Pass a plain function.")
             tx.complete()
-            if not alone:
+            if mark:
                 link.guard(link.release, _SAVEPOINT)
             job.result, job.error, job.callbacks = result, None, tx.callbacks
         except BaseException as error:
             job.fail(error)
-            if alone or not tx.undo(_SAVEPOINT):
+            if not mark or not tx.undo(mark):
                 raise
         finally:
             tx.finish()

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import chain
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any, TypeVar
 
 from sqlalchemy import Executable, select
@@ -25,7 +26,11 @@ from persistence.errors import InvalidInput, PersistenceError
 from persistence.sealing.cipher import Sealer
 
 T = TypeVar("T")
+Writer = Callable[["Transaction", list[Any]], object]
+Mark = tuple[str, tuple[Any, ...], int, int]
 log = logging.getLogger("persistence")
+
+_MOST_POSTPONED = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +52,8 @@ class Commit:
     server_clock: int | None = None  # Minus the monotonic clock.
     clock_known: bool = False
     last_steps: dict[str, Callable[["Transaction"], object]] = field(default_factory=dict)
+    # Each with the function that writes a list of its kind. A rollback to a savepoint restores the tuple.
+    postponed: tuple[tuple["Writer", Any], ...] = ()
     sessions: list[UnitSession] = field(default_factory=list)
     topics: set[str] = field(default_factory=set)
     local_topics: set[str] = field(default_factory=set)
@@ -91,6 +98,35 @@ class Transaction:
         """
         self._run_each(self.link.send if self._session is None else self.link.change, statement, batch, shared)
 
+    @property
+    def may_postpone(self) -> bool:
+        """With one writer, what a unit has checked stays true, and without a session nobody else can look."""
+        return self._session is None and self.context.database.one_writer
+
+    def postpone(self, writer: Writer, item: object) -> None:
+        """Put off a write that cannot be refused until another statement runs, so that many make one batch."""
+        self.check(writing=True)
+        self.commit.postponed += ((writer, item),)
+        if len(self.commit.postponed) >= _MOST_POSTPONED:
+            self._catch_up()
+
+    def peek(self, statement: Statement, *arguments: Any) -> list[Row]:
+        """Like `rows`, but blind to the postponed writes, which stay postponed."""
+        postponed, self.commit.postponed = self.commit.postponed, ()
+        try:
+            return self._run(self.link.fetch, statement, arguments)
+        finally:
+            self.commit.postponed = postponed
+
+    def _catch_up(self) -> None:
+        # Guarded, so that the unit cannot commit if this is cut short.
+        self.link.guard(self._write_postponed)
+
+    def _write_postponed(self) -> None:
+        postponed, self.commit.postponed = self.commit.postponed, ()
+        for writer, group in groupby(postponed, key=itemgetter(0)):
+            writer(self, [item for _, item in group])
+
     def lock(self, name: str) -> None:
         """Exclude others who lock this name, for a rule that has no row to lock."""
         self.check(writing=True)
@@ -113,6 +149,8 @@ class Transaction:
         plan = statement.plan(self.context.database, link, shape, width)
         if self.finished or self.readonly or link.failure:
             self.check(plan.writes)
+        if self.commit.postponed:
+            self._catch_up()
         if self._session is not None:
             self._session.flush()
         return link.guard(action, plan, arguments)
@@ -169,6 +207,7 @@ class Transaction:
     def session(self) -> Session:
         self.check()
         if self._session is None:
+            self._catch_up()
             self.link.guard(self.context.database.hand_to_orm, self.link)
             self._session = UnitSession(self.link)
             if not self.readonly:
@@ -180,27 +219,31 @@ class Transaction:
         self.check()
         self.settle_session()
         self._savepoints += 1
-        link, name, callbacks = self.link, f"gw_{self._savepoints}", len(self.callbacks)
-        inserted = len(self._session.inserted) if isinstance(self._session, UnitSession) else 0
-        link.guard(link.savepoint, name)
+        mark = self.mark(f"gw_{self._savepoints}")
         try:
             yield
-            self.settle_session()
-            self.check()
-            link.guard(link.release, name)
+            self.complete()
+            self.link.guard(self.link.release, mark[0])
         except BaseException:
-            del self.callbacks[callbacks:]
-            self.undo(name, inserted)
+            self.undo(mark)
             raise
 
-    def undo(self, savepoint: str, inserted: int = 0) -> bool:
+    def mark(self, name: str) -> Mark:
+        """Set a savepoint, and note what going back to it must restore outside the database."""
+        self.link.guard(self.link.savepoint, name)
+        inserted = len(self._session.inserted) if isinstance(self._session, UnitSession) else 0
+        return name, self.commit.postponed, len(self.callbacks), inserted
+
+    def undo(self, mark: Mark) -> bool:
         """Roll back to a savepoint. Returns False if the whole transaction is lost."""
         link, cause = self.link, self.link.failure
+        name, self.commit.postponed, callbacks, inserted = mark
+        del self.callbacks[callbacks:]
         try:
             if isinstance(self._session, UnitSession):
                 self._session.rollback()
                 self._session.forget(since=inserted)
-            link.guard(link.rollback_to, savepoint)
+            link.guard(link.rollback_to, name)
         except PersistenceError as error:
             link.failure = cause or error
             return False
@@ -225,6 +268,8 @@ class Transaction:
         self._session = None
 
     def take_last_steps(self) -> None:
+        if self.commit.postponed:
+            self._catch_up()
         for step in self.commit.last_steps.values():
             step(self)
 

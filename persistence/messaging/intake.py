@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from datetime import datetime, timedelta
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple, TypedDict
 
 from sqlalchemy import Executable, case, func, select
@@ -11,7 +13,9 @@ from persistence.core.clock import duration, instant, ticks
 from persistence.core.inputs import Id, identifier, optional_identifier
 from persistence.core.scope import LaneName, encode_lane
 from persistence.core.statements import Blob, Bool, Int, Statement, Str
+from persistence.core.transaction import Transaction
 from persistence.dialects.base import Database
+from persistence.dialects.link import Row
 from persistence.messaging.caps import enforce_caps
 from persistence.messaging.lanes import PAYLOAD, Lanes, shown_state
 from persistence.messaging.records import Receipt
@@ -94,47 +98,80 @@ def _span(ttl: timedelta | None) -> int | None:
 
 def put(lanes: Lanes, consumer: str, drafts: Sequence[Draft], common: Terms) -> list[Receipt]:
     policy = lanes.policy
-    if not (policy.max_lane_messages or policy.max_lane_bytes or policy.max_messages or policy.max_bytes):
-        return _store(lanes, consumer, drafts, common)
-    # Counted afterwards, so that a repeated key gets its receipt even from a full queue.
-    with lanes.tx.savepoint():
-        receipts = _store(lanes, consumer, drafts, common)
-        new = [(one.lane, one.id) for one, receipt in zip(drafts, receipts, strict=True) if receipt.created]
-        if new:
-            enforce_caps(lanes, consumer, new, common.now)
-    return receipts
+    if policy.max_lane_messages or policy.max_lane_bytes or policy.max_messages or policy.max_bytes:
+        # Counted afterwards, so that a repeated key gets its receipt even from a full queue.
+        with lanes.tx.savepoint():
+            receipts = _store(lanes, consumer, drafts, common)
+            new = [(one.lane, one.id) for one, receipt in zip(drafts, receipts, strict=True) if receipt.created]
+            if new:
+                enforce_caps(lanes, consumer, new, common.now)
+        return receipts
+    if len(drafts) == 1 and common.state == "queued" and lanes.tx.may_postpone:
+        return [_postpone(lanes, consumer, drafts[0], common)]
+    return _store(lanes, consumer, drafts, common)
+
+
+def _postpone(lanes: Lanes, consumer: str, one: Draft, terms: Terms) -> Receipt:
+    """Only the key is looked up now. The insert joins those of the next calls, or of a shared commit."""
+    tx, key = lanes.tx, None
+    if one.key is not None:
+        key = one.key, key_space(lanes.queue, consumer, one.lane, terms.sender)
+        for _, _, original, *state in tx.peek(find_keys, *key):
+            return _receipt(original, False, shown_state(*state))
+        for writer, item in tx.commit.postponed:
+            if writer is _write_postponed and item[1] == key:
+                return _receipt(item[2].id, False, "queued")
+    tx.postpone(_write_postponed, ((lanes.queue, consumer), key, one, terms))
+    lanes.wake(consumer)
+    return _receipt(one.id, True, "queued")
+
+
+def _write_postponed(tx: Transaction, items: list[Any]) -> None:
+    for (queue, consumer), group in groupby(items, key=itemgetter(0)):
+        _, keys, drafts, each = zip(*group, strict=True)
+        rows = _make_room(tx, queue, consumer, drafts, each[0])
+        rows = [(*row, *(key or ("", "")), *terms) for row, key, terms in zip(rows, keys, each, strict=True)]
+        tx.send_each(_insert, rows, queue, consumer)
 
 
 def _store(lanes: Lanes, consumer: str, drafts: Sequence[Draft], common: Terms) -> list[Receipt]:
-    """Make room in the lanes, which locks them, and insert. Repeated keys are rare, and undone afterwards."""
-    tx, queue, state, turn = lanes.tx, lanes.queue, common.state, ticks()
+    """Repeated keys are rare, so room is made for every message and given back afterwards."""
+    queue, rows, keys = lanes.queue, [], set()
+    for row, one in zip(_make_room(lanes.tx, queue, consumer, drafts, common), drafts, strict=True):
+        if one.key is None:
+            rows.append((*row, "", ""))
+        elif (key := (one.key, key_space(queue, consumer, one.lane, common.sender))) not in keys:
+            keys.add(key)
+            rows.append(row + key)
+    inserted = lanes.tx.change_each(_insert_unless_repeated if keys else _insert, rows, *common, queue, consumer)
+    if inserted and common.state != "held":
+        lanes.wake(consumer)
+    if inserted == len(drafts):
+        return [_receipt(one.id, True, common.state) for one in drafts]
+    return _undo_repeats(lanes, consumer, drafts, common, some_are_new=inserted > 0)
+
+
+def _make_room(tx: Transaction, queue: str, consumer: str, drafts: Sequence[Draft], terms: Terms) -> list[Row]:
+    """Grow the lanes, which locks them. Returns each message sealed, with its distance from the new tail."""
     totals: dict[str, list[Any]] = {}
+    turn = ticks()
     for _, lane, _, data in drafts:
         if total := totals.get(lane):
             total[1] += 1
             total[2] += len(data)
         else:
             totals[lane] = [lane, 1, len(data), turn + len(totals)]
-    growth = sorted(map(tuple, totals.values()))
-    tx.send_each(_grow, growth, queue, consumer, state, common.now)
-
-    seal, rows, keys = tx.sealer.seal, [], set()
-    for message_id, lane, key, data in drafts:
+    tx.send_each(_grow, sorted(map(tuple, totals.values())), queue, consumer, terms.state, terms.now)
+    seal, rows = tx.sealer.seal, []
+    for message_id, lane, _, data in drafts:
         total = totals[lane]
         total[1] -= 1
-        space = key and key_space(queue, consumer, lane, common.sender)
-        if key is not None:
-            if (key, space) in keys:
-                continue
-            keys.add((key, space))
-        sealed = seal(data, PAYLOAD.at(queue, consumer, lane, message_id))
-        rows.append((message_id, lane, total[1], key or "", space or "", sealed, len(data)))
-    inserted = tx.change_each(_insert_unless_repeated if keys else _insert, rows, queue, consumer, *common)
-    if inserted and state != "held":
-        lanes.wake(consumer)
-    if inserted == len(drafts):
-        return [Receipt.trusted({"id": one[0], "created": True, "state": state}) for one in drafts]
-    return _undo_repeats(lanes, consumer, drafts, common, some_are_new=inserted > 0)
+        rows.append((message_id, lane, total[1], seal(data, PAYLOAD.at(queue, consumer, lane, message_id)), len(data)))
+    return rows
+
+
+def _receipt(message_id: str, created: bool, state: str) -> Receipt:
+    return Receipt.trusted({"id": message_id, "created": created, "state": state})
 
 
 def _undo_repeats(
@@ -154,7 +191,7 @@ def _undo_repeats(
             lane.size -= len(one.data)
             lane.depth -= common.state == "queued"
             lane.outside -= common.state != "queued"
-        receipts.append(original and Receipt.trusted({"id": original[0], "created": created, "state": original[1]}))
+        receipts.append(original and _receipt(original[0], created, original[1]))
     lanes.save(locked.values())
     # With no original, retention forgot the key between the two statements: the message is new after all.
     return [receipt or _store(lanes, consumer, [one], common)[0] for one, receipt in zip(drafts, receipts, strict=True)]
@@ -187,9 +224,9 @@ def _inserting(unless_repeated: bool) -> Statement:
 
     @Statement
     def insert(
-        db: Database, message_id: Str, lane: Str, behind: Int, key: Str, space: Str, payload: Blob, size: Int,
-        queue: Str, consumer: Str, sender: Str, state: Str, now: Int, not_before: Int, ttl: Int, due_at: Int,
-        at_most_once: Bool, addressed: Bool,
+        db: Database, message_id: Str, lane: Str, behind: Int, payload: Blob, size: Int, key: Str, space: Str,
+        sender: Str, state: Str, now: Int, not_before: Int, ttl: Int, due_at: Int, at_most_once: Bool, addressed: Bool,
+        queue: Str, consumer: Str,
     ) -> Executable:  # fmt: skip
         values: dict[str, Any] = {"id": message_id}
         values |= {"consumer": LaneRow.consumer, "queue": LaneRow.queue, "lane": LaneRow.name}

@@ -243,3 +243,21 @@ async def test_a_long_queue_that_moves_is_not_busy(open_store):
 
     results = await asyncio.gather(*(store.arun(slow) for _ in range(60)), return_exceptions=True)
     assert {type(result) for result in results} == {ValueError}
+
+
+@only_sqlite
+async def test_messages_survive_the_failure_of_a_function_that_has_read_them(store, monkeypatch):
+    """Their inserts are put off, and so may be made inside a later function's savepoint."""
+    monkeypatch.setattr("persistence.core.runner._SHARE_SECONDS", 60)
+
+    def work(n, uow):
+        receipt = uow.inbox.receive(CHAT, n, key=n // 2, sender="a")
+        if n % 7 == 0:
+            uow.inbox.lane(CHAT)
+            raise ValueError
+        return receipt.created
+
+    results = await asyncio.gather(*(store.arun(partial(work, n)) for n in range(200)), return_exceptions=True)
+    firsts = [n for n in range(200) if n % 7 and (n % 2 == 0 or (n - 1) % 7 == 0)]
+    assert [n for n, result in enumerate(results) if result is True] == firsts
+    assert drain(Each(store, "inbox"), per_lane=200) == firsts

@@ -8,7 +8,7 @@ import pytest
 
 from persistence import Worker
 from persistence.core.transaction import Transaction
-from tests.helpers import CHAT, DAY, Each, drain
+from tests.helpers import CHAT, DAY, Each, drain, only_sqlite
 
 
 @pytest.fixture
@@ -41,8 +41,15 @@ def cycle(store, statements, count):
     return counts
 
 
-def test_statement_counts(store, statements):
-    assert cycle(store, statements, 1) == cycle(store, statements, 32) == [2, 4, 3, 1]
+def test_statement_counts(kind, store, statements):
+    assert cycle(store, statements, 32) == [2, 4, 3, 1]
+    assert cycle(store, statements, 1) == [3 if kind == "sqlite" else 2, 4, 3, 1]
+
+
+@only_sqlite
+def test_single_enqueues_become_one_batch(store, statements):
+    store.run(lambda uow: [uow.outbox.enqueue(n, "x") for n in range(32)])
+    assert len(statements) == 3
 
 
 async def test_a_worker_claims_and_acks_in_batches(store, statements):

@@ -195,3 +195,16 @@ def test_giving_up_a_later_member_vouches_for_none_before_it(outbox, clock, verb
     outbox.release(middle) if verb == "release" else outbox.fail(middle, "refused", sent=False)
     clock.advance(MINUTE)
     assert [claim.uncertain for claim in outbox.claim(per_lane=3)] == [True, False, False]
+
+
+def test_many_calls_in_one_unit_keep_their_order_and_their_own_terms(store, outbox, inbox, clock):
+    with store.unit_of_work() as uow:
+        for n in range(70):
+            uow.outbox.enqueue(CHAT, n, key=n, sender=n, ttl=(n + 1) * SECOND)
+            assert not uow.outbox.enqueue(CHAT, "again", key=n, sender=n).created
+            if n == 40:
+                uow.inbox.receive(CHAT, "inbound", key=n, sender=n)
+                uow.outbox.enqueue_many([(CHAT, "batch 1"), (CHAT, "batch 2")])
+            clock.advance(SECOND)
+    assert drain(outbox, per_lane=99) == [*range(35, 41), "batch 1", "batch 2", *range(41, 70)]
+    assert drain(inbox) == ["inbound"]
