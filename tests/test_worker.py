@@ -2,6 +2,7 @@ import asyncio
 import logging
 import signal
 import threading
+import tracemalloc
 from collections import Counter, defaultdict
 from datetime import timedelta
 
@@ -431,3 +432,20 @@ def test_mistakes_are_named(store):
     for arguments, options in [(("events", print), {}), (("inbox", None), {}), (("inbox", print), {"timeout": 5})]:
         with pytest.raises(errors.InvalidInput):
             Worker(store, *arguments, **options)
+
+
+async def test_memory_stays_flat_as_the_queue_grows_tenfold(store, outbox):
+    async def handler(claim):
+        pass
+
+    async def peak_for(count):
+        outbox.enqueue_many([(n % 32, "x" * 1000) for n in range(count)])
+        tracemalloc.start()
+        try:
+            await work_off(store, handler, concurrency=32, maintain_every=None)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    await peak_for(64)  # Compiles the statements.
+    assert await peak_for(6400) < 2 * await peak_for(640)

@@ -278,12 +278,12 @@ def _lock_or_create(db: Database, name: Str, consumer: Str, queue: Str) -> Execu
 
 @Statement
 def _lock_ids(lane_id: Int) -> Executable:
-    return select_lanes().where(LaneRow.id == lane_id).with_for_update(of=LaneRow, key_share=True)
+    return select_lanes().where(LaneRow.id == lane_id).with_for_update(key_share=True)
 
 
 @Statement
 def _lock_free(lane_id: Int) -> Executable:
-    return select_lanes().where(LaneRow.id == lane_id).with_for_update(of=LaneRow, key_share=True, skip_locked=True)
+    return select_lanes().where(LaneRow.id == lane_id).with_for_update(key_share=True, skip_locked=True)
 
 
 @Statement
@@ -294,7 +294,7 @@ def _homes(message_id: Str, queue: Str) -> Executable:
 @Statement
 def _lock_message(message_id: Str, consumer: Str) -> Executable:
     one = select_stored().where(MessageRow.id == message_id, MessageRow.consumer == consumer)
-    return one.with_for_update(of=MessageRow)
+    return one.with_for_update()
 
 
 @Statement
