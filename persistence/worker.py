@@ -143,11 +143,7 @@ class Worker:
             except PASSING as error:
                 if self._store.closed:
                     raise
-                log.log(
-                    logging.DEBUG if failing else logging.WARNING,
-                    "The worker waits for the database: %s",
-                    error,
-                )
+                log.log(logging.DEBUG if failing else logging.WARNING, "The worker waits for the database: %s", error)
                 failing = True
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
@@ -185,13 +181,7 @@ class Worker:
         return outcome.due_in
 
     def _play(
-        self,
-        ended: list[Delivery],
-        renewing: list[Delivery],
-        wanted: int,
-        idle: bool,
-        first: bool,
-        tx: Transaction,
+        self, ended: list[Delivery], renewing: list[Delivery], wanted: int, idle: bool, first: bool, tx: Transaction
     ) -> Outcome[Delivery]:
         policies, now = self._store._policies, tx.now()
         lanes = Lanes(tx, self._queue, getattr(policies, self._queue), policies.events)

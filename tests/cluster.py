@@ -68,18 +68,7 @@ class Throwaway(Server):
         if self._user:
             for path in (folder, folder / "password"):
                 shutil.chown(path, self._user)
-        self._run(
-            "initdb",
-            "-U",
-            "gateway",
-            "--pwfile=password",
-            "-A",
-            "password",
-            "-E",
-            "UTF8",
-            "--no-locale",
-            "-N",
-        )
+        self._run("initdb", "-U", "gateway", "--pwfile=password", "-A", "password", "-E", "UTF8", "--no-locale", "-N")
         with (folder / "data" / "postgresql.conf").open("a") as conf:
             conf.write(f"port = {port}\nlisten_addresses = '127.0.0.1'\nunix_socket_directories = ''\n{settings}\n")
 

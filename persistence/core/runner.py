@@ -179,7 +179,7 @@ class Runner(ForkAware):
                 taken[0].fail(error)
             else:  # The shared transaction is lost, and whose fault that is shows when each runs alone.
                 return [ended for job in taken for ended in self._transact_alone(job)]
-        if not isinstance(taken and taken[0].error, StoreBusy):
+        if any(not isinstance(job.error, StoreBusy) for job in taken):
             self._last_progress = monotonic()
         return taken
 

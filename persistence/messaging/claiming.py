@@ -1,5 +1,6 @@
 """Chooses the lanes that have waited longest, and leases the messages at their fronts."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from persistence.messaging import leases
 from persistence.messaging.lanes import PAYLOAD, PROGRESS, Lane, Lanes, select_lanes
 from persistence.messaging.records import Claim, Place, Reason
 from persistence.messaging.tables import LaneRow, MessageRow
+
+log = logging.getLogger("persistence")
 
 # A message whose lease has run out this often may be what kills its worker.
 SUSPECT_LAPSES = 2
@@ -113,6 +116,11 @@ class Claiming:
         while lane.depth and self._tidied < most:
             if len(front) < self.per_lane and len(front) < lane.depth:  # Some numbers are gone from the line.
                 front = [_Front._make(row) for row in lanes.tx.rows(_first, lane.id, lane.head, self.per_lane)]
+                if not front:  # Someone deleted its rows by hand, which must not stop every worker.
+                    log.warning("Messages of lane %d were deleted from the database by other means.", lane.id)
+                    lane.depth, lane.size = 0, sum(message.size for message in lanes.pending(lane))
+                    lanes.save([lane])
+                    break
                 lane.head = front[0].seq
             try:
                 first = self._open(lane, front[0])

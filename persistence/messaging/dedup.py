@@ -77,10 +77,7 @@ class Dedup:
 
 def dedup_rules(policy: DedupPolicy) -> list[Rule]:
     expired = Rule("dedup.expired", lambda tx, limit: tx.change(_delete_expired, tx.now(), limit))
-    return [
-        expired,
-        *(Rule(f"dedup.capped.{space}", partial(_trim, space, cap)) for space, cap in policy.caps.items()),
-    ]
+    return [expired, *(Rule(f"dedup.capped.{space}", partial(_trim, space, cap)) for space, cap in policy.caps.items())]
 
 
 def _trim(namespace: str, cap: int, tx: Transaction, limit: int) -> int:

@@ -148,14 +148,7 @@ class Events:
 
 @Statement
 def _append(db: Database, event_id: Str, kind: Str, group: Str, human_only: Bool, now: Int, data: Blob) -> Executable:
-    event = {
-        "id": event_id,
-        "type": kind,
-        "group_id": group,
-        "human_only": human_only,
-        "created_at": now,
-        "data": data,
-    }
+    event = {"id": event_id, "type": kind, "group_id": group, "human_only": human_only, "created_at": now, "data": data}
     return db.insert(EventRow).values(event).on_conflict_do_nothing(index_elements=["id"])
 
 

@@ -91,12 +91,7 @@ class Inbox(Queue):
         ]
 
     def addressed(
-        self,
-        cursor: str | None = None,
-        limit: int = 100,
-        *,
-        context: int = 10,
-        consumer: Id = DEFAULT_CONSUMER,
+        self, cursor: str | None = None, limit: int = 100, *, context: int = 10, consumer: Id = DEFAULT_CONSUMER
     ) -> "Page[Addressed]":
         """The queued messages that were received as addressed, each with up to `context` before it."""
         name, count = identifier(consumer, "consumer"), number(context, "context", least=0)

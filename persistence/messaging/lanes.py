@@ -206,12 +206,7 @@ class Lanes:
         self._move(lane, message, "dead")
         message.due_at, message.reason = now, reason
         self.write(message, erase=not self.policy.keep_dead_content and reason != "unreadable")
-        about = {
-            "queue": self.queue,
-            "consumer": lane.consumer,
-            "lane": decode_lane(lane.name),
-            "id": message.id,
-        }
+        about = {"queue": self.queue, "consumer": lane.consumer, "lane": decode_lane(lane.name), "id": message.id}
         data = {**about, "key": message.key, "reason": reason, "attempts": message.attempts}
         Events(self.tx, self._events).append("message.dead", data)
         if self.policy.max_dead:

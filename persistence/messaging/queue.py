@@ -158,40 +158,21 @@ class Queue:
         self, lane: LaneName, key: Id, *, sender: Id | None = None, consumer: Id = DEFAULT_CONSUMER
     ) -> Message | None:
         """The message with this key, in whatever state, for as long as the key is kept."""
-        names = (
-            identifier(consumer, "consumer"),
-            encode_lane(lane),
-            optional_identifier(sender, "sender"),
-        )
+        names = (identifier(consumer, "consumer"), encode_lane(lane), optional_identifier(sender, "sender"))
         return lookup.by_key(self._lanes, *names, identifier(key, "key"))
 
     def dead_letters(
-        self,
-        cursor: str | None = None,
-        limit: int = 100,
-        *,
-        lane: LaneName | None = None,
-        consumer: Id | None = None,
+        self, cursor: str | None = None, limit: int = 100, *, lane: LaneName | None = None, consumer: Id | None = None
     ) -> "Page[Message]":
         return self._set_aside("dead", cursor, limit, lane, consumer)
 
     def held(
-        self,
-        cursor: str | None = None,
-        limit: int = 100,
-        *,
-        lane: LaneName | None = None,
-        consumer: Id | None = None,
+        self, cursor: str | None = None, limit: int = 100, *, lane: LaneName | None = None, consumer: Id | None = None
     ) -> "Page[Message]":
         return self._set_aside("held", cursor, limit, lane, consumer)
 
     def scheduled(
-        self,
-        cursor: str | None = None,
-        limit: int = 100,
-        *,
-        lane: LaneName | None = None,
-        consumer: Id | None = None,
+        self, cursor: str | None = None, limit: int = 100, *, lane: LaneName | None = None, consumer: Id | None = None
     ) -> "Page[Message]":
         return self._set_aside("scheduled", cursor, limit, lane, consumer)
 

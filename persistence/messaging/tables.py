@@ -36,15 +36,7 @@ class LaneRow(Base):
         CheckConstraint("depth >= 0 AND outside >= 0 AND size >= 0", name="totals"),
         CheckConstraint("(ready_at IS NULL) = (depth = 0)", name="ready"),
         CheckConstraint("(token IS NULL) = (leased_to IS NULL)", name="lease"),
-        Index(
-            "ix_gw_lanes_ready",
-            "queue",
-            "consumer",
-            "paused",
-            "ready_at",
-            "turn",
-            **only("ready_at IS NOT NULL"),
-        ),
+        Index("ix_gw_lanes_ready", "queue", "consumer", "paused", "ready_at", "turn", **only("ready_at IS NOT NULL")),
     )
 
     id: Mapped[int] = mapped_column(Serial, primary_key=True)
@@ -153,10 +145,7 @@ class UnacknowledgedRow(Base):
 
 class DedupRow(Base):
     __tablename__ = "gw_dedup"
-    __table_args__ = (
-        Index("ix_gw_dedup_order", "namespace", "seq"),
-        Index("ix_gw_dedup_expires_at", "expires_at"),
-    )
+    __table_args__ = (Index("ix_gw_dedup_order", "namespace", "seq"), Index("ix_gw_dedup_expires_at", "expires_at"))
 
     digest: Mapped[str] = clear(primary_key=True)
     namespace: Mapped[str] = clear()

@@ -68,8 +68,8 @@ def test_a_child_forked_inside_a_unit_cannot_harm_it(db, kind, keyring, open_sto
 
 
 def disconnect(raw):
-    others = "datname = current_database() AND pid <> pg_backend_pid()"
-    raw(f"SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE {others}")
+    others = "FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid()"
+    wait_until(lambda: not raw(f"SELECT pg_terminate_backend(pid) {others}"))
 
 
 @only_postgres

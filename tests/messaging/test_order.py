@@ -208,3 +208,10 @@ def test_many_calls_in_one_unit_keep_their_order_and_their_own_terms(store, outb
             clock.advance(SECOND)
     assert drain(outbox, per_lane=99) == [*range(35, 41), "batch 1", "batch 2", *range(41, 70)]
     assert drain(inbox) == ["inbound"]
+
+
+def test_rows_deleted_by_hand_stop_no_claim(outbox, raw, caplog):
+    outbox.enqueue_many([(CHAT, "deleted", 1), (CHAT, "kept", 2), ("other", "also kept", 3)])
+    raw("DELETE FROM gw_messages WHERE key = '1'")
+    assert drain(outbox) == ["kept", "also kept"]
+    assert "deleted from the database" in caplog.text
