@@ -23,7 +23,6 @@ _PATTERNS = [
         r"(?P<keep>://[^\s:/@]{0,256}:)(?!\d{1,5}/)\S{1,256}(?=@)",  # A password in a URL, not a port
         r"(?P<keep>(?i:\bbearer) {1,8})[\w.~+/=-]+",
         r"(?P<keep>hooks\.slack\.com/services/|discord(?:app)?\.com/api/webhooks/)[\w/-]+",
-        r"(?P<keep>)(?<!\d)\d{5,16}(?::|%3[Aa])[\w-]{30,}",  # Telegram, also inside a URL
         r"(?P<keep>)(?<![\w-])(?:"
         r"eyJ[\w-]{5,}+\.[\w-]{2,}+\.[\w-]*"  # JWT
         r"|[MNO][\w-]{22,27}\.[\w-]{6}\.[\w-]{27,}"  # Discord
@@ -32,6 +31,7 @@ _PATTERNS = [
         r"|(?:AKIA|ASIA)[A-Z0-9]{16}"
         r"|gwk1:\w{1,16}:\w{8}:\w+"
         r")",
+        r"(?P<keep>)(?<!\d)\d{5,16}(?::|%3[Aa])[\w-]{30,}",  # Telegram, also inside a URL
         rf"(?P<keep>(?i:{_SECRET_NAME})\\?[\"']? {{0,8}}[=:] {{0,8}}(?:(?i:bearer|basic|bot|token) {{1,8}})?+)"
         r"""(?:"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?|\S+)""",
     )

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from persistence import Keyring, errors, redact
+from persistence import errors, redact
 
 # Made up here, in pieces, so that no scanner takes them for real.
 BODY = "Zq9" * 12
@@ -16,7 +16,7 @@ TOKENS = [
     f"eyJ{BODY}.eyJ{BODY}.{BODY}",
     f"M{BODY[:23]}.{BODY[:6]}.{BODY}",
     "-----BEGIN RSA " + f"PRIVATE KEY-----\n{BODY}\n-----END RSA PRIVATE KEY-----",
-    Keyring.generate().export(),
+    "gwk1:primary:ab123456:" + "0f" * 32,  # Its end has the shape of a bot token too.
 ]
 FORMS = [
     "Authorization: Bearer {}",
