@@ -123,7 +123,10 @@ def start_python(code, db, keyring=None, *arguments):
 
 def run_python(code, db, keyring=None, *arguments, status=0):
     with start_python(code, db, keyring, *arguments) as process:
-        output, problems = process.communicate()
+        try:
+            output, problems = process.communicate(timeout=60)
+        finally:
+            process.kill()
     assert process.returncode == status, problems
     return output
 

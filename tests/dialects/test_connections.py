@@ -36,6 +36,7 @@ def test_a_forked_child_has_its_own_connections_and_outlives_its_parents(db, key
             os.read(to_child, 1)
             write("second child, after the parent closed")
             os._exit(0)
+        os.close(from_child)
         os.read(to_parent, 1)
         store.close()
         os.write(from_parent, b".")
