@@ -46,11 +46,10 @@ class UnitSession(Session):
         """Tell the objects that their writes were undone, so that adding one again inserts it again."""
         for instance in self.inserted[since:]:
             make_transient(instance)
-        undone = set(map(id, self.inserted[since:]))
         del self.inserted[since:]
         self.expire_all()
         with Session() as scratch:
-            scratch.add_all(one for one in self._held if id(one) not in undone and _is_detached(one))
+            scratch.add_all(filter(_is_detached, self._held))
             scratch.expire_all()
         self._held = []
 

@@ -87,6 +87,7 @@ class Claiming:
         """Locked lanes with the messages at their fronts, for as long as more runs are wanted."""
         lanes = self.lanes
         last = [lane for lane in acked if lane.depth and not lane.paused]
+        # The database still has their old lease, and offers them if that has run out.
         seen = {lane.id for lane in acked if lane.ready_at is not None and lane.ready_at <= self.now}
         while wanted := limit - len(self._runs):
             found = lanes.load(_ready, lanes.queue, self.consumer, self.now, wanted + len(seen))

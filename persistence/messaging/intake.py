@@ -220,7 +220,7 @@ def _grow(
 
 
 def _inserting(unless_repeated: bool) -> Statement:
-    """Looking out for a conflict costs PostgreSQL a third more, so messages without keys do not."""
+    """Looking out for a conflict is extra work for each row, so messages that cannot repeat a key do not."""
 
     @Statement
     def insert(
