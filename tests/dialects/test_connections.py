@@ -184,3 +184,11 @@ async def test_behind_a_pooler_in_transaction_mode(pooled, open_store):
         await Worker(store, "outbox", lambda claim: seen.append(claim.payload)).run(until_idle=True)
         assert store.run(lambda uow: uow.session.scalar(text("SHOW lock_timeout"))) == "7s"
     assert sorted(seen) == list(range(40))
+
+
+@only_postgres
+def test_a_statement_that_the_server_cancels_is_a_query_timeout(store):
+    with pytest.raises(errors.QueryTimeout), store.unit_of_work() as uow:
+        uow.session.execute(text("SET LOCAL statement_timeout = 50"))
+        uow.session.execute(text("SELECT pg_sleep(10)"))
+    assert Each(store, "state").next("n") == 1

@@ -177,3 +177,12 @@ async def test_follow_wakes_on_commits_here_and_elsewhere(store, open_store, mon
             assert not waiting.done()
             await writer.arun(lambda uow: uow.events.append("t", "live"))
             assert (await waiting).data == "live"
+
+
+def test_racing_readers_leave_the_higher_read_mark(open_store):
+    one, two = Each(open_store(), "events"), Each(open_store(), "events")
+    for last in range(2, 30, 2):
+        one.append("t")
+        one.append("t")
+        race(partial(one.mark_read, last - 1), partial(two.mark_read, last))
+        assert one.read_mark() == last

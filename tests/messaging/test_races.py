@@ -123,3 +123,12 @@ def test_scheduled_messages_keep_their_order_while_their_lane_is_in_demand(two, 
         clock.advance(SECOND)
         race(lambda: [two[0].resume(CHAT) for _ in range(20)], lambda: [two[1].claim(consumer="x") for _ in range(9)])
         assert drain(two[0], per_lane=100) == list(range(100))
+
+
+def test_an_expired_message_dies_once_when_a_claim_races_maintenance(two, clock):
+    for n in range(10):
+        two[0].enqueue(CHAT, n, ttl=SECOND)
+        clock.advance(SECOND)
+        assert race(two[0].claim, two[1].store.maintain)[0] == []
+        two[1].store.maintain()
+        assert len(Each(two[0].store, "events").read().items) == len(two[0].dead_letters().items) == n + 1

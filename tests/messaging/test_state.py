@@ -85,3 +85,10 @@ def test_a_lamport_clock_passes_all_it_has_seen(open_store, state):
     assert [state.tick("c"), state.tick("c", observed=10), state.tick("c", observed=3)] == [1, 11, 12]
     state.clear_counter("c")
     assert Each(open_store(), "state").tick("c") == 13
+
+
+def test_racing_writers_leave_the_later_watermark(open_store, clock):
+    one, two = Each(open_store(), "state"), Each(open_store(), "state")
+    for name in range(15):
+        race(partial(one.advance_watermark, name, clock() - DAY), partial(two.advance_watermark, name, clock()))
+        assert one.watermark(name) == clock()
