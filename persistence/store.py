@@ -12,6 +12,7 @@ from persistence.core import joined, opening
 from persistence.core.clock import duration, new_id
 from persistence.core.inputs import Id, Value, identifier, number
 from persistence.core.keys import Keys
+from persistence.core.reader import Reader
 from persistence.core.retention import MaintenanceReport, run_rules
 from persistence.core.runner import Runner
 from persistence.core.signals import Signals
@@ -35,13 +36,13 @@ _LONGEST_WAIT_SECONDS = 86_400  # Both databases hold a wait in 32 bits of milli
 class Store:
     """An open database. One store serves all threads and tasks of a process."""
 
-    def __init__(self, transactor: Transactor, policies: Policies) -> None:
+    def __init__(self, transactor: Transactor, policies: Policies, max_reads: int) -> None:
         database = transactor.database
         self.closed = False
         self._transactor = transactor
         self._policies = policies
         self._signals = transactor.context.signals
-        self._reader = Runner(transactor, database.readers, readonly=True)
+        self._reader = Reader(transactor, max_reads)
         self._writer = Runner(transactor, database.writers)
         # For workers: their bookkeeping, and what their handlers commit with an ack.
         self._bookkeeper, self._replier = (
@@ -59,6 +60,7 @@ class Store:
         clock: Callable[[], datetime] | None = None,
         ids: Callable[[], Id] | None = None,
         busy_timeout: timedelta = timedelta(seconds=5),
+        max_reads: int = 1000,
         outbox: OutboxPolicy | None = None,
         inbox: InboxPolicy | None = None,
         events: EventPolicy | None = None,
@@ -81,14 +83,14 @@ class Store:
         if not all(source is None or callable(source) for source in (clock, ids)):
             raise InvalidInput("clock and ids must be functions that take no argument.")
         id_source = new_id if ids is None else lambda: identifier(ids(), "The id source's result")
-        timeout = min(duration(busy_timeout, "busy_timeout") / 1e6, _LONGEST_WAIT_SECONDS)
+        timeout, max_reads = _seconds(busy_timeout, "busy_timeout"), number(max_reads, "max_reads")
         with ExitStack() as on_failure:
             database = open_database(target, timeout)
             on_failure.callback(database.close)
             transactor = Transactor(Context(database, Keys(keyring), Signals(database), clock, id_source))
             opening.make_ready(transactor, migrate)
             on_failure.pop_all()
-        return cls(transactor, policies)
+        return cls(transactor, policies, max_reads)
 
     @property
     def url(self) -> URL:
@@ -137,9 +139,9 @@ class Store:
         """Like `run`, on another thread. If it is cancelled, the function ran wholly or not at all."""
         return await self._writer.arun(self._on_unit(function))
 
-    async def aread(self, function: Callable[[UnitOfWork], T]) -> T:
-        """Run `function(uow)` in a read unit, on another thread."""
-        return await self._reader.arun(self._on_unit(function))
+    async def aread(self, function: Callable[[UnitOfWork], T], *, deadline: timedelta = timedelta(seconds=30)) -> T:
+        """Run `function(uow)` in a read unit, on another thread. The deadline covers waiting and running."""
+        return await self._reader.read(self._on_unit(function), _seconds(deadline, "deadline"))
 
     async def follow(self, after: int = 0, *, view: View = "human") -> AsyncIterator[Event]:
         """Yield the events after a number, and then each new one as it commits."""
@@ -167,6 +169,10 @@ class Store:
 
     def _unit(self, tx: Transaction) -> UnitOfWork:
         return UnitOfWork(tx, self._policies)
+
+
+def _seconds(wait: timedelta, what: str) -> float:
+    return min(duration(wait, what) / 1e6, _LONGEST_WAIT_SECONDS)
 
 
 def _policy(given: P | None, kind: type[P]) -> P:

@@ -1,4 +1,4 @@
-"""Runs functions as units of work, for threads and for asyncio. Where it pays, they share a commit."""
+"""Runs functions as write units, for threads and for asyncio. Where it pays, they share a commit."""
 
 import asyncio
 import contextvars
@@ -8,14 +8,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from threading import Lock, get_ident
 from time import monotonic, sleep
-from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any, TypeVar
 from weakref import WeakSet
 
 from persistence.core.transaction import Transaction, run_callbacks
-from persistence.core.transactor import Transactor, Unit
+from persistence.core.transactor import Transactor, Unit, plain_result
 from persistence.dialects.pool import Pool, busy, closed
-from persistence.errors import Deadlock, InvalidInput, StoreBusy
+from persistence.errors import Deadlock, StoreBusy
 from persistence.forks import ForkAware
 
 T = TypeVar("T")
@@ -24,7 +23,6 @@ _DEADLOCK_TRIES = 6
 # A shared commit takes no more functions after this long, so that other writers get their turn.
 _SHARE_SECONDS = 0.02
 _SAVEPOINT = "gw_job"
-_UNSTARTED = (CoroutineType, GeneratorType, AsyncGeneratorType)
 
 
 class _Job:
@@ -52,12 +50,11 @@ class _Job:
 
 
 class Runner(ForkAware):
-    def __init__(self, transactor: Transactor, pool: Pool, readonly: bool = False) -> None:
+    def __init__(self, transactor: Transactor, pool: Pool) -> None:
         self._transactor = transactor
         self._pool = pool
-        self._readonly = readonly
         self._timeout = transactor.database.timeout
-        self._shares = transactor.database.one_writer and not readonly
+        self._shares = transactor.database.one_writer
         self._last_progress = 0.0
         self.after_fork_in_child()
         self.watch_forks()
@@ -85,8 +82,7 @@ class Runner(ForkAware):
         return result
 
     async def arun(self, function: Callable[[Transaction], T]) -> T:
-        if not self._readonly:
-            self._transactor.refuse_nesting(other_tasks_may_wait=True)
+        self._transactor.refuse_nesting(other_tasks_may_wait=True)
         loop = asyncio.get_running_loop()
         job = _Job(function)
         future = job.future = loop.create_future()
@@ -161,7 +157,7 @@ class Runner(ForkAware):
             oldest = jobs[0]
         except IndexError:  # It was withdrawn.
             return []
-        unit = Unit(self._transactor, self._readonly, lambda tx: tx, self._pool)
+        unit = Unit(self._transactor, False, lambda tx: tx, self._pool)
         taken: list[_Job] = []
         try:
             root = unit.begin(self._deadline(oldest))
@@ -186,13 +182,10 @@ class Runner(ForkAware):
     def _attempt(self, job: _Job, root: Transaction, alone: bool) -> None:
         """Run a job's function. Raises if the transaction cannot go on. The first job needs no savepoint."""
         link = root.link
-        tx = Transaction(root.context, link, root.commit, root.readonly)
+        tx = Transaction(root.context, link, root.commit)
         mark = None if alone else tx.mark(_SAVEPOINT)
         try:
-            result = job.context.run(job.function, tx)
-            if isinstance(result, _UNSTARTED):
-                getattr(result, "close", lambda: None)()
-                raise InvalidInput("A unit of work cannot await or yield. Pass a plain function.")
+            result = plain_result(job.context.run(job.function, tx))
             tx.complete()
             if mark:
                 link.guard(link.release, _SAVEPOINT)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from threading import get_ident
 from time import monotonic
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Generic, TypeVar
 
 from persistence.core.transaction import Commit, Context, Transaction, run_callbacks
@@ -12,6 +13,7 @@ from persistence.errors import InvalidInput, StoreUnavailable
 from persistence.forks import ForkAware
 
 T = TypeVar("T")
+_UNSTARTED = (CoroutineType, GeneratorType, AsyncGeneratorType)
 
 
 class Transactor(ForkAware):
@@ -133,6 +135,14 @@ class Unit(Generic[T]):
         # A KeyboardInterrupt can land between the steps of a `with`, where no handler sees it.
         if not getattr(self, "_closed", True):
             self.close()
+
+
+def plain_result(result: T) -> T:
+    """The result of a unit's function, unless that function has yet to run."""
+    if isinstance(result, _UNSTARTED):
+        getattr(result, "close", lambda: None)()
+        raise InvalidInput("A unit of work cannot await or yield. Pass a plain function.")
+    return result
 
 
 def _current_task() -> object:

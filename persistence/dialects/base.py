@@ -106,6 +106,11 @@ class Database(ForkAware, ABC):
 
     @staticmethod
     @abstractmethod
+    def limit(link: Link, seconds: float) -> None:
+        """Interrupt a statement of this transaction that starts now and runs for longer."""
+
+    @staticmethod
+    @abstractmethod
     def announce(link: Link, topics: Collection[str]) -> None:
         """Have the commit of the open transaction wake other processes."""
 

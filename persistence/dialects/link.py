@@ -1,17 +1,25 @@
 """One connection, and the compiled statements that run on it."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection
 from sqlalchemy.types import TypeEngine
 
-from persistence.errors import PersistenceError
+from persistence.errors import PersistenceError, QueryTimeout
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
+
+# How far past its deadline a statement may run.
+_SLACK_SECONDS = 0.01
+
+
+def late() -> QueryTimeout:
+    return QueryTimeout("The query ran past its deadline, or was cancelled. Ask for less, or allow more time.")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -39,6 +47,7 @@ class Link:
         self.owns_session = False
         self.closed = False
         self.reused = False
+        self._keep_deadline: Callable[[], None] | None = None
 
     def fetch(self, plan: Plan, arguments: Row) -> list[Row]:
         return [tuple(row) for row in self.connection.exec_driver_sql(plan.sql, plan.pick(arguments))]
@@ -78,6 +87,28 @@ class Link:
     def check(self) -> None:
         if failure := self.failure:
             raise type(failure)(f"This unit of work failed earlier and cannot go on. {failure}")
+        if self._keep_deadline:
+            self.guard(self._keep_deadline)
+
+    @contextmanager
+    def within(self, deadline: float, limit: Callable[["Link", float], None]) -> Iterator[None]:
+        """Have each `check` raise past the deadline, and `limit` the statement that follows to the time left."""
+        allowed = float("inf")
+
+        def keep() -> None:
+            nonlocal allowed
+            left = deadline - monotonic()
+            if left <= 0:
+                raise late()
+            if allowed > left + _SLACK_SECONDS:
+                limit(self, allowed := left)
+
+        self._keep_deadline = keep
+        try:
+            self.check()
+            yield
+        finally:
+            self._keep_deadline = None
 
     def fail(self, error: Exception) -> PersistenceError:
         self.failure = error if isinstance(error, PersistenceError) else self.translate(error)

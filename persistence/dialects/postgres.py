@@ -27,7 +27,7 @@ from sqlalchemy.types import TypeEngine
 
 from persistence import errors
 from persistence.dialects.base import Database
-from persistence.dialects.link import Link, Plan, Row
+from persistence.dialects.link import Link, Plan, Row, late
 from persistence.dialects.pool import busy
 
 _WRITERS = 10
@@ -121,7 +121,7 @@ class Postgres(Database):
             case "53100":
                 return errors.StorageFull("The server's disk is full. Make room, then retry.")
             case "57014":
-                return errors.QueryTimeout("The statement was cancelled. Ask for less, or allow more time.")
+                return late()
             case "25006":
                 return errors.InvalidInput("Cannot write here. Use store.unit_of_work(), on the primary server.")
             case "42P01" | "42703":
@@ -141,6 +141,10 @@ class Postgres(Database):
     @staticmethod
     def lock(link: Link, name: str) -> None:
         link.command(f"SELECT pg_advisory_xact_lock({_LOCK_SPACE}, {zlib.crc32(name.encode()) >> 1})")
+
+    @staticmethod
+    def limit(link: Link, seconds: float) -> None:
+        link.send_command(f"SET LOCAL statement_timeout = {int(seconds * 1000) + 1}")
 
     @staticmethod
     def announce(link: Link, topics: Collection[str]) -> None:

@@ -20,7 +20,7 @@ from sqlalchemy.types import TypeEngine
 
 from persistence import errors
 from persistence.dialects.base import Database, in_autocommit
-from persistence.dialects.link import Link, Plan, Row
+from persistence.dialects.link import Link, Plan, Row, late
 from persistence.dialects.pool import Pool, busy
 from persistence.files import absolute, make_folder, write_new
 
@@ -30,6 +30,8 @@ _SMALLEST_DATABASE = 512
 _WATCH_SECONDS = 0.025
 # Rows in one statement. One statement for many rows is twice as fast as one for each.
 _PIECES = (32, 4)
+# Steps of SQLite's machine between looks at a deadline: a few milliseconds, since each look needs the GIL.
+_STEPS = 200_000
 _PRAGMAS = (
     "synchronous=FULL",
     "fullfsync=ON",  # Without it, macOS does not flush the drive.
@@ -72,7 +74,11 @@ class SqliteLink(Link):
                 self.command("BEGIN")
         return super().fail(error)
 
+    def interrupt_at(self, deadline: float) -> None:
+        self._driver.set_progress_handler(lambda: time.monotonic() >= deadline, _STEPS)
+
     def _rollback(self) -> None:
+        self._driver.set_progress_handler(None, 0)
         # A result that the application read only in part would keep its snapshot into later units.
         while self.orm_cursors:
             self.orm_cursors.pop().close()
@@ -149,7 +155,7 @@ class Sqlite(Database):
                 kind = errors.InvalidInput if name.endswith(("CHECK", "NOTNULL")) else errors.Conflict
                 return kind(f"The database refused a row ({error}). Correct it and start a new unit of work.")
             case sqlite3.SQLITE_INTERRUPT:
-                return errors.QueryTimeout("The statement was interrupted. Ask for less, or allow more time.")
+                return late()
             case sqlite3.SQLITE_CORRUPT:
                 return errors.StoreUnavailable("The database file is damaged. Restore it from a backup.")
             case sqlite3.SQLITE_READONLY:
@@ -167,6 +173,10 @@ class Sqlite(Database):
     @staticmethod
     def lock(link: Link, name: str) -> None:
         """The one writer excludes all others already."""
+
+    @staticmethod
+    def limit(link: Link, seconds: float) -> None:
+        cast(SqliteLink, link).interrupt_at(time.monotonic() + seconds)
 
     @staticmethod
     def announce(link: Link, topics: Collection[str]) -> None:

@@ -1,4 +1,4 @@
-"""`run`, `arun` and `aread`."""
+"""`run` and `arun`."""
 
 import asyncio
 import contextvars
