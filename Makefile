@@ -31,5 +31,5 @@ $(BIN)/python:
 COMPILE := uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-header --no-annotate --extra postgres --group build
 lock:
 	$(COMPILE) -o requirements/demo.txt
-	$(COMPILE) -o requirements/test.txt -c requirements/demo.txt --group test
+	$(COMPILE) -o requirements/test.txt -c requirements/demo.txt --group test --extra testing
 	$(COMPILE) -o requirements/bench.txt -c requirements/test.txt --group bench

@@ -10,6 +10,22 @@ from persistence.delivery import Defer, Permanent, RetryAfter
 from persistence.dialects import prepare_engine
 from persistence.messaging.policies import DedupPolicy, EventPolicy, InboxPolicy, OutboxPolicy
 from persistence.messaging.records import Claim, Entry, Event, EventPage, LaneStatus, Message, Receipt
+from persistence.routing.deletion import DeletePreview
+from persistence.routing.records import (
+    Account,
+    Binding,
+    DefaultRule,
+    DeleteProof,
+    NameRules,
+    Project,
+    ProjectSummary,
+    Route,
+    Scene,
+    SideTopic,
+)
+from persistence.routing.schedules.records import Plan, PlanDetails, Run
+from persistence.routing.schedules.recurrence import Daily, Every, Once, Weekly
+from persistence.routing.values import Anchor, Default, Feedback, SceneSettings, TurnSettings
 from persistence.sealing.keyring import Keyring
 from persistence.sealing.redaction import redact
 from persistence.store import Store
@@ -19,26 +35,49 @@ from persistence.worker import Worker
 metadata = Base.metadata
 
 __all__ = [
+    "Account",
+    "Anchor",
+    "Binding",
     "Claim",
+    "Daily",
     "DedupPolicy",
+    "Default",
+    "DefaultRule",
     "Defer",
+    "DeletePreview",
+    "DeleteProof",
     "Entry",
     "Event",
     "EventPage",
     "EventPolicy",
+    "Every",
+    "Feedback",
     "InboxPolicy",
     "Keyring",
     "LaneStatus",
     "MaintenanceReport",
     "Message",
+    "NameRules",
+    "Once",
     "OutboxPolicy",
     "Page",
     "Permanent",
+    "Plan",
+    "PlanDetails",
+    "Project",
+    "ProjectSummary",
     "Receipt",
     "RetryAfter",
+    "Route",
+    "Run",
+    "Scene",
+    "SceneSettings",
     "Scope",
+    "SideTopic",
     "Store",
+    "TurnSettings",
     "UnitOfWork",
+    "Weekly",
     "Worker",
     "errors",
     "include_name",

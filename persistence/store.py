@@ -9,8 +9,8 @@ from sqlalchemy import URL, Connection
 from sqlalchemy.orm import Session
 
 from persistence.core import joined, opening
-from persistence.core.clock import duration, new_id
-from persistence.core.inputs import Id, Value, identifier, number
+from persistence.core.clock import duration, new_id, random_id
+from persistence.core.inputs import Id, Value, checked, identifier, number
 from persistence.core.keys import Keys
 from persistence.core.reader import Reader
 from persistence.core.retention import MaintenanceReport, run_rules
@@ -82,12 +82,13 @@ class Store:
             raise InvalidInput("keyring must be a Keyring, such as Keyring.from_file(path).")
         if not all(source is None or callable(source) for source in (clock, ids)):
             raise InvalidInput("clock and ids must be functions that take no argument.")
-        id_source = new_id if ids is None else lambda: identifier(ids(), "The id source's result")
+        own_id = None if ids is None else lambda: identifier(ids(), "The id source's result")
         timeout, max_reads = _seconds(busy_timeout, "busy_timeout"), number(max_reads, "max_reads")
         with ExitStack() as on_failure:
             database = open_database(target, timeout)
             on_failure.callback(database.close)
-            transactor = Transactor(Context(database, Keys(keyring), Signals(database), clock, id_source))
+            context = Context(database, Keys(keyring), Signals(database), clock, own_id or new_id, own_id or random_id)
+            transactor = Transactor(context)
             opening.make_ready(transactor, migrate)
             on_failure.pop_all()
         return cls(transactor, policies, max_reads)
@@ -176,6 +177,4 @@ def _seconds(wait: timedelta, what: str) -> float:
 
 
 def _policy(given: P | None, kind: type[P]) -> P:
-    if given is not None and not isinstance(given, kind):
-        raise InvalidInput(f"Expected {kind.__name__}(...), not {type(given).__name__}.")
-    return given or kind()
+    return kind() if given is None else checked(given, kind, "The policy")

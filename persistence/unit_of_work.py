@@ -19,6 +19,15 @@ from persistence.messaging.outbox import Outbox
 from persistence.messaging.policies import Policies
 from persistence.messaging.retention import queue_rules
 from persistence.messaging.state import State
+from persistence.routing.bindings import Bindings
+from persistence.routing.defaults import Defaults
+from persistence.routing.projects import Projects
+from persistence.routing.routes import Accounts, Routes
+from persistence.routing.scenes import Scenes
+from persistence.routing.schedules import runs
+from persistence.routing.schedules.plans import Plans
+from persistence.routing.schedules.runs import Runs
+from persistence.routing.side_topics import SideTopics
 
 
 class UnitOfWork:
@@ -51,6 +60,42 @@ class UnitOfWork:
         return Events(self._tx, self._policies.events)
 
     @property
+    def scenes(self) -> Scenes:
+        return Scenes(self._tx)
+
+    @property
+    def routes(self) -> Routes:
+        return Routes(self._tx)
+
+    @property
+    def accounts(self) -> Accounts:
+        return Accounts(self._tx)
+
+    @property
+    def projects(self) -> Projects:
+        return Projects(self._tx)
+
+    @property
+    def bindings(self) -> Bindings:
+        return Bindings(self._tx)
+
+    @property
+    def side_topics(self) -> SideTopics:
+        return SideTopics(self._tx)
+
+    @property
+    def defaults(self) -> Defaults:
+        return Defaults(self._tx)
+
+    @property
+    def plans(self) -> Plans:
+        return Plans(self._tx)
+
+    @property
+    def runs(self) -> Runs:
+        return Runs(self._tx)
+
+    @property
     def session(self) -> Session:
         """An ORM session for the application's own models, in this unit's transaction."""
         return self._tx.session
@@ -73,4 +118,5 @@ def retention_rules(policies: Policies) -> list[Rule]:
         *dedup_rules(policies.dedup),
         *event_rules(policies.events),
         counters.RETENTION,
+        runs.RETENTION,
     ]

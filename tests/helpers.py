@@ -5,8 +5,9 @@ import sys
 import textwrap
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from threading import Barrier
 
@@ -21,6 +22,7 @@ SECOND = timedelta(seconds=1)
 MINUTE = timedelta(minutes=1)
 DAY = timedelta(days=1)
 CHAT = Scope(app="bot1", chat=42, kind="direct")
+GROUP = Scope(app="bot1", chat=-7, kind="group")
 # Put together here, so that a traceback's source lines cannot contain it.
 PRIVATE = "-".join(["meet", "me", "at", "noon"])
 
@@ -95,6 +97,42 @@ def elsewhere(function):
     """Call it on another thread, and so on another connection."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(function).result()
+
+
+def overtake(store, first, second):
+    """Run `second(uow)` on another connection while the unit that ran `first(uow)` has yet to commit.
+
+    Returns both results, the second as in `race`.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        with store.unit_of_work() as uow:
+            result = first(uow)
+            waiting = thread.submit(race_units, store, second)
+            wait([waiting], timeout=0.2)
+        return result, waiting.result()[0]
+
+
+def _in_a_unit(store, function):
+    with store.unit_of_work() as uow:  # Not `run`, whose retry would hide a deadlock.
+        return function(uow)
+
+
+def race_units(store, *functions):
+    return race(*(partial(_in_a_unit, store, function) for function in functions))
+
+
+def everything(page, **filters):
+    """The items of all pages of a list, two at a time."""
+    items, cursor = [], None
+    while True:
+        found = page(limit=2, cursor=cursor, **filters)
+        items += found.items
+        if (cursor := found.cursor) is None:
+            return items
+
+
+def ids(records):
+    return [record.id for record in records]
 
 
 def wait_until(condition, seconds=20):

@@ -38,6 +38,10 @@ def to_datetime(microseconds: int) -> datetime:
     return _EPOCH + timedelta(microseconds=max(_FIRST, min(microseconds, _LAST)))
 
 
+def optional_datetime(microseconds: int | None) -> datetime | None:
+    return None if microseconds is None else to_datetime(microseconds)
+
+
 _started = time.time_ns() - time.monotonic_ns()
 _random = random.Random()
 os.register_at_fork(after_in_child=_random.seed)
@@ -51,3 +55,8 @@ def ticks() -> int:
 def new_id() -> str:
     """32 hexadecimal digits. Ids sort as they were made, so an index on them grows at its end."""
     return f"{ticks() << 64 | _random.getrandbits(64):032x}"
+
+
+def random_id() -> str:
+    """32 hexadecimal digits, for things that people pick by the first few."""
+    return f"{_random.getrandbits(128):032x}"

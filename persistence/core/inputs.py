@@ -1,12 +1,15 @@
-"""Checks on ids and numbers, and the bases of the values that go in and out."""
+"""Checks on ids, numbers and text, and the bases of the values that go in and out."""
 
 from functools import cache
-from typing import Annotated, Any, Self
+from itertools import islice
+from typing import Annotated, Any, Self, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-from persistence.errors import InvalidInput
+from persistence.errors import InvalidInput, LimitExceeded
 
+T = TypeVar("T")
+V = TypeVar("V", bound="Value")
 Id = str | int
 _set = object.__setattr__
 LONGEST_ID = 512
@@ -37,17 +40,42 @@ def optional_identifier(value: object, what: str) -> str | None:
     return None if value is None else identifier(value, what)
 
 
-def number(value: object, what: str, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= LARGEST_NUMBER:
-        raise InvalidInput(f"{what} must be an integer from {least} to 2**62 - 1.")
+def number(value: object, what: str, least: int = 1, most: int = LARGEST_NUMBER) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        raise InvalidInput(f"{what} must be an integer from {least} to {most:,}.")
     return value
 
 
-def many(values: Any, what: str) -> list[Any]:
+def flag(value: object, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidInput(f"{what} must be True or False, not {type(value).__name__}.")
+    return value
+
+
+def choice(value: T, what: str, literal: object) -> T:
+    """One of the values of a `Literal` type."""
+    if value not in get_args(literal):
+        raise InvalidInput(f"{what} must be one of {', '.join(get_args(literal))}.")
+    return value
+
+
+def words(value: object, what: str, longest: int = 4096) -> str:
+    """Text that will be sealed, and so may hold any character."""
+    if not isinstance(value, str) or not value:
+        raise InvalidInput(f"{what} must be a string that is not empty.")
+    if len(value) > longest:
+        raise LimitExceeded(f"{what} is longer than {longest:,} characters. Shorten it.")
+    return value
+
+
+def many(values: Any, what: str, most: int | None = None) -> list[Any]:
     """The items of a list argument. A string is refused, since its letters are never what was meant."""
     if isinstance(values, str | bytes | dict | BaseModel) or not hasattr(values, "__iter__"):
         raise InvalidInput(f"{what} must be a list, not {type(values).__name__}.")
-    return list(values)
+    items = list(values if most is None else islice(values, most + 1))
+    if most is not None and len(items) > most:
+        raise LimitExceeded(f"{what} has more than {most:,} items. Pass fewer.")
+    return items
 
 
 IdField = Annotated[str, BeforeValidator(lambda value, info: identifier(value, info.field_name or "id"))]
@@ -86,3 +114,15 @@ class Value(Record):
         except ValidationError as error:
             problems = [f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors()]
         raise InvalidInput(f"{type(self).__name__} is not valid. {'; '.join(problems)}.")
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with these fields changed. Unlike `model_copy`, it checks them."""
+        fields = {**vars(self), **changes}
+        return type(self)(**{name: old.replace() if isinstance(old, Value) else old for name, old in fields.items()})
+
+
+def checked(value: object, kind: type[V], what: str) -> V:
+    """An argument of this kind, checked again in case it came from `model_copy`."""
+    if not isinstance(value, kind):
+        raise InvalidInput(f"{what} must be {kind.__name__}(...), not {type(value).__name__}.")
+    return value.replace()

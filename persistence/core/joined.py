@@ -74,6 +74,10 @@ class _JoinedTransaction(Transaction):
         return False
 
     @property
+    def _is_tuned(self) -> bool:
+        return False
+
+    @property
     def session(self) -> Session:
         self.check()
         if self._session is None:

@@ -33,7 +33,14 @@ class Listing:
             name, *position = bytes.fromhex(cursor).decode().split("\0")
             if name == self._name and len(position) == self._width:
                 return tuple(position)
-        raise InvalidInput("The cursor does not belong to this list. Pass the cursor of its previous page.")
+        raise _foreign()
+
+    def before(self, cursor: str) -> tuple[int, ...]:
+        """Where a page starts in a list that goes by numbers."""
+        position = self.after(cursor)
+        if not all(part.isascii() and part.isdigit() and len(part) < 19 for part in position):
+            raise _foreign()
+        return tuple(map(int, position))
 
     def page(
         self, rows: Sequence[Any], limit: int, position: Callable[[Any], Position], item: Callable[[Any], T]
@@ -43,3 +50,7 @@ class Listing:
         if len(rows) > limit:
             cursor = "\0".join((self._name, *position(rows[limit - 1]))).encode().hex()
         return Page(items=[item(row) for row in rows[:limit]], cursor=cursor)
+
+
+def _foreign() -> InvalidInput:
+    return InvalidInput("The cursor does not belong to this list. Pass the cursor of its previous page.")

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Literal, Self
+from itertools import zip_longest
+from typing import TYPE_CHECKING, Literal, Self, cast
 
 from pydantic import model_validator
 
@@ -43,6 +44,12 @@ def encode_lane(lane: LaneName, what: str = "lane") -> str:
     return "=" + identifier(lane, what)
 
 
+def encode_scope(scope: Scope, what: str = "scope") -> str:
+    if not isinstance(scope, Scope):
+        raise InvalidInput(f"{what} must be Scope(app=..., chat=..., kind=...), not {type(scope).__name__}.")
+    return _encode_scope(scope.app, scope.chat, scope.kind, scope.topic)
+
+
 def encode_key(key: KeyName, what: str = "key") -> str:
     if not isinstance(key, tuple):
         return encode_lane(key, what)
@@ -61,13 +68,18 @@ def decode_lane(name: str) -> Scope | str:
         length, _, rest = rest.partition(":")
         parts.append(rest[: int(length)])
         rest = rest[int(length) + 1 :]
-    return Scope.model_validate(dict(zip(("app", "chat", "kind", "topic"), parts, strict=False)))
+    return Scope.trusted(dict(zip_longest(("app", "chat", "kind", "topic"), parts)))
+
+
+def decode_scope(name: str) -> Scope:
+    return cast(Scope, decode_lane(name))
 
 
 @lru_cache(maxsize=4096, typed=True)
-def _encode_scope(*parts: str | None) -> str:
+def _encode_scope(app: Id, chat: Id, kind: Kind, topic: Id | None) -> str:
     # Checked again, because `model_copy(update=...)` validates nothing.
-    return "@" + _join(identifier(part, "scope") for part in parts if part is not None)
+    scope = Scope(app=app, chat=chat, kind=kind, topic=topic)
+    return "@" + _join(filter(None, (scope.app, scope.chat, scope.kind, scope.topic)))
 
 
 def _join(parts: Iterable[str]) -> str:

@@ -17,6 +17,7 @@ from sqlalchemy import (
     BigInteger,
     BindParameter,
     Boolean,
+    Column,
     ColumnElement,
     Executable,
     LargeBinary,
@@ -37,16 +38,19 @@ Str = Annotated[ColumnElement[str], Text()]
 Int = Annotated[ColumnElement[int], BigInteger()]
 Bool = Annotated[ColumnElement[bool], Boolean()]
 Blob = Annotated[ColumnElement[bytes], LargeBinary()]
+_PLAIN_TYPES: dict[type, TypeEngine[Any]] = {str: Text(), int: BigInteger(), bool: Boolean(), bytes: LargeBinary()}
 
 
 class Statement:
     """A builder whose first parameter is `db: Database` gets the database, for the SQL that differs."""
 
-    def __init__(self, build: Callable[..., Executable]) -> None:
+    def __init__(self, build: Callable[..., Executable], columns: Sequence[Column[Any]] = ()) -> None:
+        """After the annotated parameters, the builder gets one for each of `columns`."""
         self._build = build
         hints = {name: hint for name, hint in build.__annotations__.items() if name != "return"}
         self._takes_database = hints.pop("db", None) is not None
         self._types = [hint.__metadata__[0] for hint in hints.values()]
+        self._types += [_PLAIN_TYPES[column.type.python_type] for column in columns]
         self._plans: dict[tuple[str, int, int], Plan] = {}
 
     def plan(self, database: Database, link: Link, shape: int = 0, width: int = 0) -> Plan:

@@ -1,22 +1,40 @@
 """The one guarded state change."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from typing import Any
 
+from persistence.core.rows import M, Rows
+from persistence.core.transaction import Transaction
 from persistence.errors import StateConflict
 
 
-class StateMachine:
-    """A table of moves: for each verb, the states that it may start from."""
+class Move:
+    """The states that a verb may start from, and the one that it leads to. Naming that one allows a repeat."""
 
-    def __init__(self, subject: str, moves: Mapping[str, Collection[str]]) -> None:
+    def __init__(self, *sources: str, to: str | None = None) -> None:
+        self.sources = sources
+        self.to = to
+
+
+class StateMachine:
+    """A table of moves. Each state that it is asked about comes from a row that the transaction has locked."""
+
+    def __init__(self, subject: str, moves: Mapping[str, Move]) -> None:
         self.subject = subject
         self.moves = moves
 
     def allows(self, verb: str, state: str) -> bool:
-        return state in self.moves[verb]
+        return state in self.moves[verb].sources
 
     def check(self, verb: str, state: str) -> None:
-        """Raise unless the move is legal. `state` comes from a row that this transaction has locked."""
+        """Raise unless the move is legal."""
         if not self.allows(verb, state):
-            needed = " or ".join(self.moves[verb])
+            move = self.moves[verb]
+            needed = " or ".join(source for source in move.sources if source != move.to)
             raise StateConflict(f"Cannot {verb} a {self.subject} that is {state}. It must be {needed}.")
+
+    def move(self, tx: Transaction, rows: Rows[M], row: M, verb: str, **values: Any) -> M:
+        """Make the move, and write the values with it. A repeat writes nothing."""
+        state, to = getattr(row, "state"), self.moves[verb].to  # noqa: B009
+        self.check(verb, state)
+        return row if state == to else rows.update(tx, row, state=to or state, **values)

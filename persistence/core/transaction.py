@@ -19,7 +19,7 @@ from persistence.core.clock import instant
 from persistence.core.keys import Keys
 from persistence.core.session import UnitSession
 from persistence.core.signals import Signals
-from persistence.core.statements import Statement
+from persistence.core.statements import Query, Statement
 from persistence.dialects.base import Database
 from persistence.dialects.link import Link, Plan, Row
 from persistence.errors import InvalidInput, PersistenceError
@@ -42,6 +42,7 @@ class Context:
     signals: Signals
     clock: Callable[[], datetime] | None
     new_id: Callable[[], str]
+    random_id: Callable[[], str]
 
 
 @dataclass(slots=True)
@@ -98,6 +99,31 @@ class Transaction:
         """
         self._run_each(self.link.send if self._session is None else self.link.change, statement, batch, shared)
 
+    def query(self, query: Query) -> list[Row]:
+        """Run a query that was put together for this call, and is planned for its own values."""
+        link, database = self.link, self.context.database
+        self._settle_writes()
+        if tuned := self._is_tuned:
+            link.guard(database.hand_to_orm, link)
+        self.check()
+        link.guard(link.flush)
+        rows = link.guard(lambda: [tuple(row) for row in link.connection.execute(query)])
+        if tuned:
+            link.guard(database.take_from_orm, link)
+        return rows
+
+    @property
+    def _is_tuned(self) -> bool:
+        """Whether the connection is set up for compiled statements rather than for any query."""
+        return self._session is None
+
+    def _settle_writes(self) -> None:
+        self.check()
+        if self.commit.postponed:
+            self._catch_up()
+        if self._session is not None:
+            self._session.flush()
+
     @property
     def may_postpone(self) -> bool:
         """With one writer, what a unit has checked stays true, and without a session nobody else can look."""
@@ -149,10 +175,8 @@ class Transaction:
         plan = statement.plan(self.context.database, link, shape, width)
         if self.finished or self.readonly or link.failure:
             self.check(plan.writes)
-        if self.commit.postponed:
-            self._catch_up()
-        if self._session is not None:
-            self._session.flush()
+        if self.commit.postponed or self._session is not None:
+            self._settle_writes()
         return link.guard(action, plan, arguments)
 
     def check(self, writing: bool = False) -> None:

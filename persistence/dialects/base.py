@@ -91,6 +91,16 @@ class Database(ForkAware, ABC):
 
     @staticmethod
     @abstractmethod
+    def among(column: Any, values: list[str]) -> ColumnElement[bool]:
+        """IN, for a list of any length."""
+
+    @staticmethod
+    @abstractmethod
+    def contains(column: Any, part: str) -> ColumnElement[bool]:
+        """Whether the text holds exactly this part, in which no character is special."""
+
+    @staticmethod
+    @abstractmethod
     def clock() -> ColumnElement[Any]:
         """The server's time in microseconds, or NULL where there is no server."""
 
@@ -143,6 +153,9 @@ class Database(ForkAware, ABC):
 
     def hand_to_orm(self, link: Link) -> None:
         """Ready the open transaction for the application's own statements."""
+
+    def take_from_orm(self, link: Link) -> None:
+        """Undo `hand_to_orm`."""
 
     def activate(self) -> None:
         """Make the lasting settings. Called once the database is known to be ours."""

@@ -15,9 +15,12 @@ from sqlalchemy import (
     Connection,
     Engine,
     TableValuedAlias,
+    Text,
+    any_,
     cast,
     column,
     func,
+    literal,
     literal_column,
     select,
     true,
@@ -100,6 +103,14 @@ class Postgres(Database):
     @staticmethod
     def typed(parameter: BindParameter[Any]) -> ColumnElement[Any]:
         return cast(parameter, parameter.type)
+
+    @staticmethod
+    def among(column: Any, values: list[str]) -> ColumnElement[bool]:
+        return any_(Postgres.typed(literal(values, ARRAY(Text)))) == column  # type: ignore[no-any-return]
+
+    @staticmethod
+    def contains(column: Any, part: str) -> ColumnElement[bool]:
+        return func.strpos(column, part) > 0
 
     @staticmethod
     def clock() -> ColumnElement[Any]:
@@ -187,6 +198,9 @@ class Postgres(Database):
         for name in _PLANNER:
             link.send_command(f"SET LOCAL {name} TO DEFAULT")
         link.flush()
+
+    def take_from_orm(self, link: Link) -> None:
+        link.send(self._for_transaction, ())
 
     def commit(self, link: Link, topics: Collection[str]) -> None:
         try:

@@ -1,5 +1,6 @@
 """SQLite: one writer that takes the lock up front, and any number of readers."""
 
+import json
 import os
 import random
 import shutil
@@ -14,7 +15,7 @@ from pathlib import Path
 from threading import Event, Lock
 from typing import Any, cast
 
-from sqlalchemy import URL, BindParameter, ColumnElement, Connection, Engine, column, event, null, text
+from sqlalchemy import URL, BindParameter, ColumnElement, Connection, Engine, column, event, func, null, select, text
 from sqlalchemy.dialects.sqlite import insert
 from sqlalchemy.types import TypeEngine
 
@@ -135,6 +136,14 @@ class Sqlite(Database):
     @staticmethod
     def typed(parameter: BindParameter[Any]) -> ColumnElement[Any]:
         return parameter
+
+    @staticmethod
+    def among(column: Any, values: list[str]) -> ColumnElement[bool]:
+        return cast(ColumnElement[bool], column.in_(select(func.json_each(json.dumps(values)).table_valued("value"))))
+
+    @staticmethod
+    def contains(column: Any, part: str) -> ColumnElement[bool]:
+        return func.instr(column, part) > 0
 
     @staticmethod
     def clock() -> ColumnElement[Any]:

@@ -11,7 +11,7 @@ from persistence.core.inputs import Id, identifier, many, number, optional_ident
 from persistence.core.paging import Page
 from persistence.core.scope import LaneName, encode_lane
 from persistence.core.statements import Statement, Str
-from persistence.core.states import StateMachine
+from persistence.core.states import Move, StateMachine
 from persistence.errors import InvalidInput, LeaseLost, NotFound, StateConflict
 from persistence.messaging import leases, lookup
 from persistence.messaging.claiming import Claiming, promote_scheduled
@@ -25,11 +25,11 @@ DEFAULT_LEASE = timedelta(seconds=60)
 MOVES = StateMachine(
     "message",
     {
-        "cancel": ("queued", "scheduled", "held"),
-        "approve": ("held",),
-        "drop": ("held",),
-        "retry": ("dead",),
-        "discard": ("dead",),
+        "cancel": Move("queued", "scheduled", "held"),
+        "approve": Move("held"),
+        "drop": Move("held"),
+        "retry": Move("dead"),
+        "discard": Move("dead"),
     },
 )
 

@@ -48,8 +48,10 @@ def test_the_demo_keeps_its_promise_and_leaves_other_messages_alone(db, command,
         Each(store, "outbox").enqueue(CHAT, "real")
         done = command("demo", "--db", db, "--json")
         assert drain(Each(store, "outbox")) == ["real"]
+        assert [project.with_thread for project in Each(store, "projects").page().items] == [12]
     report = json.loads(done.stdout)
     assert (done.returncode, report.pop("repeated_with_notice") > 0) == (0, True)
+    assert (report.pop("threads"), report.pop("misrouted")) == (12, 0)
     assert report == {"distinct_messages": 360, "kills": 5, "lost": 0, "out_of_order": 0, "repeated_without_notice": 0}
 
 
@@ -57,14 +59,21 @@ def test_the_demos_check_notices_each_broken_promise():
     lines = [Line("c", str(n), "a", "hi") for n in (1, 2, 2, 3)]
 
     def faults(*sends):
-        report = compare(lines, [Sent("c", str(abs(n)), reply_to("a", "hi"), n < 0) for n in sends], kills=0)
+        report = compare(lines, [Sent("c", str(abs(n)), reply_to("a", "hi"), "t", n < 0) for n in sends], kills=0)
         return report.lost, report.out_of_order, report.repeated_without_notice, report.promise_kept
 
     assert faults(1, 2, -2, 3) == (0, 0, 0, True)
     assert faults(1, 3) == (1, 0, 0, False)
     assert faults(2, 1, 3) == (0, 1, 0, False)
     assert faults(1, 2, 2, 3) == (0, 0, 1, False)
-    assert compare(lines[:1], [Sent("c", "1", "garbled", False)], kills=0).lost == 1
+    assert compare(lines[:1], [Sent("c", "1", "garbled", "t", False)], kills=0).lost == 1
+    for chats, threads in ("cc", "tu"), ("cd", "tt"):
+        given = [Line(chat, str(n), "a", "hi") for n, chat in enumerate(chats)]
+        sent = [
+            Sent(*line[:2], reply_to("a", "hi"), thread, False) for line, thread in zip(given, threads, strict=True)
+        ]
+        report = compare(given, sent, kills=0)
+        assert (report.misrouted, report.promise_kept) == (1, False)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from tests import app
 from tests.helpers import (
     CHAT,
     DAY,
+    GROUP,
     ROOT,
     Each,
     engine_url,
@@ -127,6 +128,13 @@ def test_a_populated_database_upgrades_from_every_revision(db, revision, raw, op
         assert [(claim.scope, claim.payload) for claim in uow.outbox.claim()] == [(CHAT, {"text": "stored by 0001"})]
         assert (uow.state.get("k"), uow.dedup.value("k")) == (["\ud800", 1 << 2001], "v")
         assert [event.data for event in uow.events.read().items] == ["e"]
+        if revision >= "0002":
+            binding, [run] = uow.bindings.active(GROUP), uow.runs.page().items
+            assert (binding.thread, binding.anchor.message, uow.projects.get(binding.project).cwd) == ("t", "m", "/p")
+            assert (uow.scenes.get(GROUP).group_name, uow.defaults.resolve(GROUP, "OPS").name_contains) == ("Ops", "op")
+            assert (uow.routes.find("s").scope, uow.accounts.find("a").last_session) == (GROUP, "s")
+            assert (uow.side_topics.find(GROUP, root="r").parent, run.instructions) == (binding.id, "Report.")
+            assert uow.plans.get(run.plan).details.recurrence.days == ("mon",)
 
 
 def test_an_older_schema_is_upgraded_only_when_asked(store, open_store, next_release, monkeypatch, raw):

@@ -3,12 +3,29 @@
 import re
 import sqlite3
 from contextlib import closing
+from functools import partial
 
 import pytest
 
-from persistence import Worker
+from persistence import Worker, metadata
 from persistence.core.transaction import Transaction
+from persistence.testing.factories import (
+    AnchorFactory,
+    BindingFactory,
+    DefaultRuleFactory,
+    PlanFactory,
+    RouteFactory,
+    SceneFactory,
+    SideTopicFactory,
+)
 from tests.helpers import CHAT, DAY, Each, drain, only_sqlite
+
+FIRST_COLUMNS = {
+    index.name: index.columns[0].name
+    for table in metadata.tables.values()
+    for index in (*table.indexes, *table.constraints)
+    if index.columns
+}
 
 
 @pytest.fixture
@@ -78,10 +95,25 @@ def scans_on_postgres(store, plan, arguments):
         steps = "\n".join(line for (line,) in uow._tx.link.fetch(explain, arguments))
     # An index that is read without a condition, or before the batch that says which rows, is a scan too.
     unbounded = r"(?:Seq Scan|Index (?:Only )?Scan.*) on gw_(?!event_consumers)\w+.*(?:\n(?! *Index Cond)|$)"
-    return re.findall(f"{unbounded}|Join Filter.*batch", steps)
+    # So is one whose condition leaves out its first column.
+    lookups = re.findall(r"Index (?:Only )?Scan (?:Backward )?using (\w+) .*\n *Index Cond: (.*)", steps)
+    skewed = [index for index, condition in lookups if not re.search(rf"\b{FIRST_COLUMNS[index]}\b", condition)]
+    return skewed + re.findall(f"{unbounded}|Join Filter.*batch", steps)
 
 
-def test_no_per_message_statement_scans_a_table(db, kind, store, statements, clock, engine):
+@pytest.fixture
+def scans(db, kind, store, engine):
+    def find(used):
+        # The worst statistics: those of tables that are all but empty.
+        with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            connection.exec_driver_sql("VACUUM ANALYZE" if kind == "postgres" else "VACUUM")
+        explain = partial(scans_on_sqlite, db) if kind == "sqlite" else partial(scans_on_postgres, store)
+        return [(found, plan.sql) for plan, arguments in used.items() if (found := explain(plan, arguments))]
+
+    return find
+
+
+def test_no_per_message_statement_scans_a_table(store, statements, clock, scans):
     for count in (1, 36):
         cycle(store, statements, count)
     with store.unit_of_work() as uow:
@@ -94,11 +126,32 @@ def test_no_per_message_statement_scans_a_table(db, kind, store, statements, clo
         clock.advance(DAY)
         uow.outbox.claim()
     used = dict(statements)
-    # The worst statistics: those of a queue that has been idle.
     drain(Each(store, "outbox"), limit=100)
-    with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
-        connection.exec_driver_sql("VACUUM ANALYZE" if kind == "postgres" else "VACUUM")
     assert len(used) > 25
-    for plan, arguments in used.items():
-        scans = scans_on_sqlite(db, plan, arguments) if kind == "sqlite" else scans_on_postgres(store, plan, arguments)
-        assert scans == [], plan.sql
+    assert scans(used) == []
+
+
+def test_no_routing_statement_scans_a_table(store, statements, clock, scans):
+    with store.unit_of_work() as uow:
+        binding = BindingFactory(uow=uow, thread="t", context="catch_up", anchor=AnchorFactory())
+        scope, bindings, runs = binding.scope, uow.bindings, uow.runs
+        SceneFactory(uow=uow), RouteFactory(uow=uow), uow.routes.find("s"), uow.accounts.touch("a")
+        DefaultRuleFactory(uow=uow), uow.defaults.resolve(scope, "name")
+        bindings.active(scope), bindings.by_thread("t"), bindings.by_prefix(scope, binding.id[:4])
+        bindings.advance_anchor(binding.id, AnchorFactory(), expected_revision=1)
+        uow.side_topics.set_root(SideTopicFactory(uow=uow, parent=binding).id, "r")
+        uow.side_topics.find(scope, topic="t", root="r"), PlanFactory(uow=uow, target=binding)
+        clock.now = PlanFactory(uow=uow).next_at
+        run = runs.claim_due()[1]
+        runs.begin_publishing(run.id), runs.record_topic(run.id, message="m", topic="t")
+        run = runs.start_turn(run.id, runs.bind(run.id).binding)
+        bindings.confirm(run.binding, run=run.id), runs.turn_ended(run.binding, "turn"), bindings.delete(binding.id)
+    used = dict(statements)
+    assert len(used) > 40
+    assert scans(used) == []
+
+
+def test_the_active_binding_takes_one_statement(store, statements):
+    with store.read() as uow:
+        uow.bindings.active(CHAT)
+    assert len(statements) == 1

@@ -9,6 +9,7 @@ import persistence
 from persistence import Keyring, errors
 from persistence.core.tables import Seal
 from persistence.sealing.cipher import Opener, key_id_of
+from persistence.testing.factories import DefaultRuleFactory, PlanFactory, ProjectFactory, RunFactory
 from tests.helpers import CHAT, DAY, MINUTE, PRIVATE, Each, drain, only_sqlite, payloads
 
 COLUMNS = [column for table in persistence.metadata.tables.values() for column in table.columns]
@@ -27,7 +28,19 @@ def records(store):
         uow.state.set("k", PRIVATE)
         uow.dedup.mark(PRIVATE, DAY, value=PRIVATE)
         uow.events.append("t", PRIVATE, group=CHAT)
-        return [claim, uow.outbox.dead_letters(), uow.inbox.addressed(), uow.state.entry("k"), uow.events.read()]
+        messaging = [claim, uow.outbox.dead_letters(), uow.inbox.addressed(), uow.state.entry("k"), uow.events.read()]
+        project = ProjectFactory(uow=uow, cwd=PRIVATE)
+        plan = PlanFactory(uow=uow, project=project, name=PRIVATE, instructions=PRIVATE, creator="u")
+        return [
+            *messaging,
+            project,
+            uow.projects.page(),
+            uow.scenes.see(CHAT, user_name=PRIVATE, group_name=PRIVATE),
+            DefaultRuleFactory(uow=uow, name_contains=PRIVATE),
+            uow.plans.create(plan.details, target=CHAT, creator="u", request_id=PRIVATE),
+            uow.runs.release(RunFactory(uow=uow, plan=plan).id, error=PRIVATE),
+            RunFactory(uow=uow, plan=plan),
+        ]
 
 
 def test_every_column_that_can_hold_text_is_declared_sealed_or_clear():

@@ -6,6 +6,7 @@ It reads its settings from standard input. Its standard output stands for the ch
 import asyncio
 import json
 import os
+import secrets
 import sys
 from collections.abc import Callable
 from datetime import timedelta
@@ -15,6 +16,7 @@ from threading import Thread
 from persistence.core.scope import Scope
 from persistence.messaging.records import Claim
 from persistence.ops.demo.conversations import Line, reply_to
+from persistence.routing.records import Binding
 from persistence.sealing.keyring import Keyring
 from persistence.store import Store
 from persistence.unit_of_work import UnitOfWork
@@ -24,7 +26,7 @@ _UPDATES_PER_POLL = 20
 
 
 class Gateway:
-    """`name` is its app and its consumer, so that it never touches other messages in the database."""
+    """`name` is its app, its consumer and its project, so that it touches nothing else in the database."""
 
     def __init__(self, store: Store, name: str, updates: list[Line]) -> None:
         self._store = store
@@ -32,6 +34,7 @@ class Gateway:
         self._updates = updates
 
     async def run(self) -> None:
+        await self._store.arun(lambda uow: uow.projects.bootstrap(self._name, "/demo"))
         worker = partial(Worker, consumer=self._name, name="demo", lease=timedelta(seconds=10), maintain_every=None)
         workers = worker(self._store, "inbox", self._answer, 16), worker(self._store, "outbox", self._send, 16)
         async with asyncio.TaskGroup() as tasks:
@@ -55,13 +58,27 @@ class Gateway:
         return bool(updates)
 
     async def _answer(self, claim: Claim) -> Callable[[UnitOfWork], object]:
-        """The reply commits together with the ack of the message that it answers."""
-        reply = reply_to(**claim.payload)
-        return lambda uow: uow.outbox.enqueue(claim.lane, reply, key=claim.key, consumer=self._name)
+        """The reply and the agent's thread commit together with the ack, and only if the binding still stands."""
+        binding = await self._store.arun(partial(self._route, claim))
+        thread = binding.thread or secrets.token_hex(8)  # The stand-in agent starts one.
+        reply = {"text": reply_to(**claim.payload), "thread": thread}
+
+        def finish(uow: UnitOfWork) -> None:
+            uow.bindings.confirm(binding.id)
+            uow.bindings.set_thread(binding.id, thread)
+            uow.outbox.enqueue(binding.scope, reply, key=claim.key, consumer=self._name)
+
+        return finish
+
+    def _route(self, claim: Claim, uow: UnitOfWork) -> Binding:
+        assert claim.scope is not None
+        sender = claim.payload["sender"]
+        return uow.bindings.active(claim.scope) or uow.bindings.create(claim.scope, project=self._name, creator=sender)
 
     async def _send(self, claim: Claim) -> None:
         assert claim.scope is not None
-        print(json.dumps([claim.scope.chat, claim.key, claim.payload, claim.uncertain]), flush=True)
+        sent = claim.scope.chat, claim.key, claim.payload["text"], claim.payload["thread"], claim.uncertain
+        print(json.dumps(sent), flush=True)
         await asyncio.sleep(0.003)  # The platform has the message, and its answer is on the way.
 
     def _has_work(self, uow: UnitOfWork) -> bool:

@@ -1,0 +1,182 @@
+"""The statements that every table needs, built from its model and compiled once."""
+
+from collections import namedtuple
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, Generic, Literal, TypeVar, cast
+
+from sqlalchemy import ColumnElement, Executable, Table, delete, select, tuple_, update
+
+from persistence.core import payloads
+from persistence.core.inputs import number
+from persistence.core.paging import Listing, Page
+from persistence.core.statements import Query, Statement
+from persistence.core.tables import Base, Seal
+from persistence.core.transaction import Transaction
+from persistence.dialects.base import Database
+from persistence.errors import Conflict, NotFound, OwnershipConflict, Unreadable
+
+M = TypeVar("M", bound=Base)
+T = TypeVar("T")
+Lock = Literal["none", "shared", "exclusive"]
+LARGEST_PAGE = 100
+
+
+class Rows(Generic[M]):
+    """A row is a named tuple that is typed as its model. Sealed columns are given plain, and read with `open`."""
+
+    def __init__(self, model: type[M], subject: str) -> None:
+        self.subject = subject
+        self._table = cast(Table, model.__table__)
+        # Not by `seq`: it ends several indexes, and on a small table PostgreSQL would as soon read one of those whole.
+        self._key = ["id"] if "id" in self._table.c else self._table.primary_key.columns.keys()
+        self._seals = {column.name: Seal(column) for column in self._table.c if "bound_to" in column.info}
+        self._statements: dict[tuple[object, ...], Statement] = {}
+
+    @cached_property
+    def _row(self) -> Callable[[Sequence[Any]], M]:
+        return cast(Any, namedtuple("Row", self._table.c.keys()))._make  # type: ignore[no-any-return]
+
+    def select(self) -> Query:
+        """The start of a statement for `fetch`."""
+        return select(self._table)
+
+    def fetch(self, tx: Transaction, statement: Statement, *arguments: Any) -> list[M]:
+        return list(map(self._row, tx.rows(statement, *arguments)))
+
+    def all(self, tx: Transaction, lock: Lock = "none", /, **equal: Any) -> list[M]:
+        """In the order of the primary key, so that two who lock the same rows cannot deadlock."""
+        return self.fetch(tx, self._statement(self._selecting, lock, *equal), *equal.values())
+
+    def find(self, tx: Transaction, lock: Lock = "none", /, **unique: Any) -> M | None:
+        rows = tx.rows(self._statement(self._finding, lock, *unique), *unique.values())
+        return self._row(rows[0]) if rows else None
+
+    def get(self, tx: Transaction, lock: Lock = "none", /, **unique: Any) -> M:
+        if (row := self.find(tx, lock, **unique)) is None:
+            raise self.missing(*unique.values())
+        return row
+
+    def first(self, tx: Transaction, limit: int, *where: ColumnElement[bool], lock: bool = False) -> list[M]:
+        """Like `all`, for any condition."""
+        query = self._selecting(tx.context.database, "exclusive" if lock else "none", []).where(*where)
+        return list(map(self._row, tx.query(query.limit(limit))))
+
+    def missing(self, *names: object) -> NotFound:
+        return NotFound(f"There is no {self.subject} {' '.join(map(repr, names))}. It may have been deleted.")
+
+    def try_insert(self, tx: Transaction, **values: Any) -> M | None:
+        """Returns None if a unique value is taken."""
+        stored = [self._stored(tx, values, name, value) for name, value in values.items()]
+        rows = self.fetch(tx, self._statement(self._inserting, None, *values), *stored)
+        return rows[0] if rows else None
+
+    def insert(self, tx: Transaction, **values: Any) -> M:
+        if (row := self.try_insert(tx, **values)) is None:
+            raise Conflict(f"The new {self.subject} has an id that is taken. An id source must never repeat one.")
+        return row
+
+    def ensure(self, tx: Transaction, unique: Mapping[str, Any], **initial: Any) -> M:
+        """Lock the row, or make it if it is missing."""
+        while True:
+            if row := self.find(tx, "exclusive", **unique) or self.try_insert(tx, **unique, **initial):
+                return row
+
+    def differs(self, tx: Transaction, row: M, values: Mapping[str, Any]) -> bool:
+        return not all(self._holds(tx, row, name, value) for name, value in values.items())
+
+    def update(self, tx: Transaction, row: M, **values: Any) -> M:
+        """Write to a row that this transaction has locked."""
+        old = cast(Any, row)._asdict()
+        stored = {name: self._stored(tx, old, name, value) for name, value in values.items()}
+        tx.change(
+            self._statement(self._updating, None, *self._key, *values), *map(old.get, self._key), *stored.values()
+        )
+        return self._row(list((old | stored).values()))
+
+    def write_once(self, tx: Transaction, row: M, name: str, value: str, **along: Any) -> M:
+        """Fill an empty column of a locked row, with other values along. The same value again writes nothing."""
+        if (old := getattr(row, name)) == value:
+            return row
+        if old is not None:
+            raise Conflict(f"This {self.subject} has the {name} {old!r} already, and that never changes.")
+        # Only a unique index can settle a race for the value, and its refusal must not end the unit.
+        with suppress(Conflict), tx.savepoint():
+            return self.update(tx, row, **{name: value}, **along)
+        raise OwnershipConflict(f"The {name} {value!r} belongs to another {self.subject}. Use that one.")
+
+    def delete(self, tx: Transaction, **equal: Any) -> int:
+        return tx.change(self._statement(self._deleting, None, *equal), *equal.values())
+
+    def open(self, tx: Transaction, row: M, name: str) -> Any:
+        return tx.open_value(getattr(row, name), self._place(cast(Any, row)._asdict(), name))
+
+    def try_open(self, tx: Transaction, row: M, name: str) -> Any:
+        """None for a damaged value too, so that one row does not keep a whole list from loading."""
+        with suppress(Unreadable):
+            return self.open(tx, row, name)
+        return None
+
+    def page(
+        self,
+        tx: Transaction,
+        where: Sequence[ColumnElement[bool]],
+        order: Sequence[str],
+        limit: int,
+        cursor: str | None,
+        item: Callable[[M], T],
+    ) -> "Page[T]":
+        """Ordered by names, rising, or by numbers, falling. The columns must tell all rows apart."""
+        columns = [self._table.c[name] for name in order]
+        numbered = columns[0].type.python_type is int
+        listing = Listing(" ".join([self.subject, *order]), len(order))
+        query = self.select().where(*where).order_by(*(column.desc() if numbered else column for column in columns))
+        if cursor is not None:
+            here = tuple_(*columns)
+            query = query.where(here < listing.before(cursor) if numbered else here > listing.after(cursor))
+        rows = list(map(self._row, tx.query(query.limit(number(limit, "limit", most=LARGEST_PAGE) + 1))))
+        return listing.page(rows, limit, lambda row: tuple(str(getattr(row, name)) for name in order), item)
+
+    def _holds(self, tx: Transaction, row: M, name: str, value: object) -> bool:
+        if name not in self._seals or value is None:
+            return bool(getattr(row, name) == value)
+        # A damaged value may be replaced on purpose. One whose key is missing raises, and stays.
+        return payloads.same(payloads.encode(self.try_open(tx, row, name)), payloads.encode(value))
+
+    def _stored(self, tx: Transaction, row: Mapping[str, Any], name: str, value: object) -> object:
+        return value if name not in self._seals or value is None else tx.seal_value(value, self._place(row, name))
+
+    def _place(self, row: Mapping[str, Any], name: str) -> bytes:
+        return self._seals[name].at(*(row.get(part) or "" for part in self._table.c[name].info["bound_to"]))
+
+    def _statement(self, build: Callable[..., Executable], lock: Lock | None, *names: str) -> Statement:
+        key = build.__name__, lock, names
+        if key not in self._statements:
+
+            def bound(db: Database, *parameters) -> Executable:  # type: ignore[no-untyped-def]
+                return build(db, lock, list(zip(names, parameters, strict=True)))
+
+            self._statements[key] = Statement(bound, [self._table.c[name] for name in names])
+        return self._statements[key]
+
+    def _equal(self, pairs: list[tuple[str, Any]]) -> list[ColumnElement[bool]]:
+        return [self._table.c[name] == value for name, value in pairs]
+
+    def _finding(self, db: Database, lock: Lock, pairs: list[tuple[str, Any]]) -> Query:
+        query = self.select().where(*self._equal(pairs))
+        # FOR SHARE, or FOR NO KEY UPDATE, which lets others still refer to the row.
+        return query if lock == "none" else query.with_for_update(read=lock == "shared", key_share=lock != "shared")
+
+    def _selecting(self, db: Database, lock: Lock, pairs: list[tuple[str, Any]]) -> Query:
+        return self._finding(db, lock, pairs).order_by(*self._table.primary_key)
+
+    def _inserting(self, db: Database, lock: None, pairs: list[tuple[str, Any]]) -> Executable:
+        return db.insert(self._table).values(dict(pairs)).on_conflict_do_nothing().returning(self._table)
+
+    def _updating(self, db: Database, lock: None, pairs: list[tuple[str, Any]]) -> Executable:
+        width = len(self._key)
+        return update(self._table).where(*self._equal(pairs[:width])).values(dict(pairs[width:]))
+
+    def _deleting(self, db: Database, lock: None, pairs: list[tuple[str, Any]]) -> Executable:
+        return delete(self._table).where(*self._equal(pairs))

@@ -1,0 +1,39 @@
+"""What a project allows in each state. Everything that is added to one passes through here."""
+
+from persistence.core.inputs import Id, identifier
+from persistence.core.rows import Lock
+from persistence.core.states import Move, StateMachine
+from persistence.core.transaction import Transaction
+from persistence.routing.tables import PROJECTS, ProjectRow
+
+PROJECT_MOVES = StateMachine(
+    "project",
+    {
+        "start work in": Move("enabled"),
+        "change": Move("enabled", "disabled"),
+        "begin deleting": Move("enabled", "disabled", to="deleting"),
+        "finish deleting": Move("deleting", to="deleted"),
+        "give up deleting": Move("deleting", to="disabled"),
+    },
+)
+
+
+def live_project(tx: Transaction, alias: Id, lock: Lock = "none") -> ProjectRow:
+    row = PROJECTS.get(tx, lock, alias=identifier(alias, "The project's alias"))
+    if row.state == "deleted":
+        raise PROJECTS.missing(row.alias)
+    return row
+
+
+def enabled_project(tx: Transaction, alias: Id) -> ProjectRow:
+    """It stays enabled until the transaction ends."""
+    row = live_project(tx, alias, "shared")
+    PROJECT_MOVES.check("start work in", row.state)
+    return row
+
+
+def changeable_project(tx: Transaction, alias: Id, lock: Lock = "shared") -> ProjectRow:
+    """With a lock, its deletion cannot begin until the transaction ends."""
+    row = live_project(tx, alias, lock)
+    PROJECT_MOVES.check("change", row.state)
+    return row

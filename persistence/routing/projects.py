@@ -1,0 +1,105 @@
+"""The folders in which agents work."""
+
+from collections.abc import Iterable
+
+from sqlalchemy import func, select
+
+from persistence.core.clock import optional_datetime
+from persistence.core.inputs import Id, flag, identifier, many, words
+from persistence.core.paging import Page
+from persistence.core.revisions import check_revision, required, revise
+from persistence.core.transaction import Transaction
+from persistence.errors import StateConflict
+from persistence.routing import deletion
+from persistence.routing.deletion import DeletePreview
+from persistence.routing.guards import changeable_project, live_project
+from persistence.routing.records import DeleteProof, Project, ProjectSummary
+from persistence.routing.tables import PROJECTS, BindingRow, ProjectRow
+
+_MOST_THREADS = 100_000
+
+
+class Projects:
+    def __init__(self, tx: Transaction) -> None:
+        self._tx = tx
+
+    def register(self, alias: Id, cwd: str, *, enabled: bool = True) -> Project:
+        """Add a project, or revive a deleted one with a higher revision."""
+        if project := self.bootstrap(alias, cwd, enabled=enabled):
+            return project
+        row = PROJECTS.get(self._tx, "exclusive", alias=identifier(alias, "alias"))
+        if row.state != "deleted":
+            raise StateConflict(f"The project {row.alias!r} exists already. Update it, or choose another alias.")
+        return _project(revise(self._tx, PROJECTS, row, {"cwd": cwd, "state": _state(enabled)}), cwd)
+
+    def bootstrap(self, alias: Id, cwd: str, *, enabled: bool = True) -> Project | None:
+        """Add a project only if its alias was never used, as from a configuration file at each start."""
+        row = PROJECTS.try_insert(
+            self._tx, alias=identifier(alias, "alias"), cwd=words(cwd, "cwd"), state=_state(enabled), revision=1
+        )
+        return _project(row, cwd) if row else None
+
+    def get(self, alias: Id) -> Project:
+        row = live_project(self._tx, alias)
+        return _project(row, PROJECTS.open(self._tx, row, "cwd"))
+
+    def update(
+        self, alias: Id, *, expected_revision: int, cwd: str | None = None, enabled: bool | None = None
+    ) -> Project:
+        row = changeable_project(self._tx, alias, "exclusive")
+        check_revision("The project", required(expected_revision), row.revision)
+        folder = PROJECTS.open(self._tx, row, "cwd") if cwd is None else words(cwd, "cwd")
+        values = {"cwd": folder, "state": row.state if enabled is None else _state(enabled)}
+        return _project(revise(self._tx, PROJECTS, row, values), folder)
+
+    def page(self, *, limit: int = 50, cursor: str | None = None) -> Page[ProjectSummary]:
+        """By alias, with counts of their bindings."""
+        tx = self._tx
+        page = PROJECTS.page(tx, [ProjectRow.state != "deleted"], ["alias"], limit, cursor, lambda row: row)
+        query = (
+            select(BindingRow.project, func.count(), func.count(BindingRow.thread), func.max(BindingRow.activated_at))
+            .where(tx.context.database.among(BindingRow.project, [row.alias for row in page.items]))
+            .group_by(BindingRow.project)
+        )
+        counts = {alias: rest for alias, *rest in tx.query(query)}
+
+        def summary(row: ProjectRow) -> ProjectSummary:
+            total, threaded, activated_at = counts.get(row.alias, (0, 0, None))
+            return ProjectSummary.of(
+                _project(row, PROJECTS.try_open(tx, row, "cwd")),
+                bindings=total,
+                with_thread=threaded,
+                without_thread=total - threaded,
+                last_activated_at=optional_datetime(activated_at),
+            )
+
+        return Page(items=[summary(row) for row in page.items], cursor=page.cursor)
+
+    def of_threads(self, threads: Iterable[Id]) -> dict[str, str]:
+        """The alias for each of the agent's threads that a binding has, all from one snapshot."""
+        given = many(threads, "threads", _MOST_THREADS)
+        wanted = self._tx.context.database.among(BindingRow.thread, [identifier(one, "thread") for one in given])
+        return dict(sorted(self._tx.query(select(BindingRow.thread, BindingRow.project).where(wanted))))
+
+    def preview_delete(self, alias: Id, *, orphans: Iterable[Id] = ()) -> DeletePreview:
+        """All that the project holds, and the proof to delete it with. Once that has begun, what is left."""
+        return deletion.preview(self._tx, live_project(self._tx, alias), orphans)
+
+    def begin_delete(self, alias: Id, proof: DeleteProof, *, orphans: Iterable[Id] = ()) -> DeletePreview:
+        """If all is still as previewed, close the project to new work and end its plans. It can be repeated."""
+        return deletion.begin(self._tx, live_project(self._tx, alias, "exclusive"), proof, orphans)
+
+    def finish_delete(self, alias: Id, proof: DeleteProof) -> None:
+        deletion.finish(self._tx, live_project(self._tx, alias, "exclusive"), proof)
+
+    def release_delete(self, alias: Id, proof: DeleteProof) -> None:
+        """Give up. The project stays disabled, and its plans ended."""
+        deletion.release(self._tx, live_project(self._tx, alias, "exclusive"), proof)
+
+
+def _state(enabled: bool) -> str:
+    return "enabled" if flag(enabled, "enabled") else "disabled"
+
+
+def _project(row: ProjectRow, cwd: str) -> Project:
+    return Project.of(row, cwd=cwd, enabled=row.state == "enabled", deleting=row.state == "deleting")

@@ -1,0 +1,76 @@
+"""Which chats are admitted, and how the gateway behaves in each."""
+
+from typing import Any
+
+from persistence.core.inputs import Id, checked, choice, identifier, words
+from persistence.core.paging import Page
+from persistence.core.revisions import check_revision, required, revise
+from persistence.core.scope import Scope, decode_scope, encode_scope
+from persistence.core.transaction import Transaction
+from persistence.routing.filters import Filters
+from persistence.routing.records import Scene, SceneState
+from persistence.routing.tables import SCENES, SCOPES, SceneRow
+from persistence.routing.values import SceneSettings
+
+
+class Scenes:
+    """The revision covers the state and the settings, so that arriving messages never get in an editor's way."""
+
+    def __init__(self, tx: Transaction) -> None:
+        self._tx = tx
+
+    def see(
+        self, scope: Scope, *, platform: Id | None = None, user_name: str | None = None, group_name: str | None = None
+    ) -> Scene:
+        """Note that a message arrived. An unknown chat starts pending, and a name that is not given stays."""
+        tx = self._tx
+        given = {"user_name": user_name, "group_name": group_name}
+        news = {name: words(text, name) for name, text in given.items() if text not in (None, "")}
+        if platform is not None:
+            news["platform"] = identifier(platform, "platform")
+        row, now = self._lock(scope), tx.now()
+        if not SCENES.differs(tx, row, news):
+            news = {}
+        return self._record(SCENES.update(tx, row, **news, last_seen_at=max(now, row.last_seen_at or now)))
+
+    def get(self, scope: Scope) -> Scene:
+        return self._record(SCENES.get(self._tx, scope=encode_scope(scope)))
+
+    def decide(self, scope: Scope, state: SceneState, *, expected_revision: int | None = None) -> Scene:
+        """Allow or deny a chat, also one that has not been seen. Such a one is at revision 0."""
+        return self._edit(scope, expected_revision, {"state": choice(state, "state", SceneState)})
+
+    def configure(self, scope: Scope, settings: SceneSettings, *, expected_revision: int) -> Scene:
+        return self._edit(scope, required(expected_revision), vars(checked(settings, SceneSettings, "settings")))
+
+    def page(
+        self, *, app: Id | None = None, state: SceneState | None = None, limit: int = 50, cursor: str | None = None
+    ) -> Page[Scene]:
+        where = Filters(self._tx).matching(SceneRow, app=app, state=state and choice(state, "state", SceneState))
+        return SCENES.page(self._tx, where, ["scope"], limit, cursor, self._record)
+
+    def _edit(self, scope: Scope, expected: int | None, values: dict[str, Any]) -> Scene:
+        tx = self._tx
+        while not (row := SCENES.find(tx, "exclusive", scope=encode_scope(scope))):
+            check_revision("The scene", expected, 0)
+            if row := self._create(scope, values):
+                return self._record(row)
+        check_revision("The scene", expected, row.revision)
+        self._record(row)  # So that a missing key shows before the write.
+        return self._record(revise(tx, SCENES, row, values))
+
+    def _lock(self, scope: Scope) -> SceneRow:
+        while True:
+            if row := SCENES.find(self._tx, "exclusive", scope=encode_scope(scope)) or self._create(scope, {}):
+                return row
+
+    def _create(self, scope: Scope, values: dict[str, Any]) -> SceneRow | None:
+        name = encode_scope(scope)
+        SCOPES.try_insert(self._tx, name=name, kind=scope.kind)
+        initial = {"state": "pending", **vars(SceneSettings()), **values}
+        return SCENES.try_insert(self._tx, scope=name, app=decode_scope(name).app, revision=1, **initial)
+
+    def _record(self, row: SceneRow) -> Scene:
+        names = {name: SCENES.try_open(self._tx, row, name) for name in ("user_name", "group_name")}
+        unreadable = any(text is None and getattr(row, name) is not None for name, text in names.items())
+        return Scene.of(row, **names, settings=SceneSettings.of(row), unreadable=unreadable)

@@ -1,0 +1,1 @@
+"""Plans that start a turn at set times, and their runs."""

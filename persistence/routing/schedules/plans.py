@@ -1,0 +1,160 @@
+"""Making and changing plans."""
+
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import Executable, select
+
+from persistence.core.clock import optional_datetime
+from persistence.core.inputs import Id, checked, identifier
+from persistence.core.paging import Page
+from persistence.core.revisions import check_revision, required, revise
+from persistence.core.scope import KeyName, Scope, decode_scope, encode_scope
+from persistence.core.statements import Statement, extreme
+from persistence.core.transaction import Transaction
+from persistence.errors import InvalidInput, OwnershipConflict
+from persistence.routing.filters import Filters
+from persistence.routing.guards import changeable_project, enabled_project
+from persistence.routing.schedules import lifecycle
+from persistence.routing.schedules.lifecycle import PLAN_MOVES
+from persistence.routing.schedules.records import Plan, PlanDetails, Run, plan_columns, plan_of, run_of
+from persistence.routing.schedules.requests import once
+from persistence.routing.schedules.tables import PLANS, RUNS, PlanRow
+from persistence.routing.tables import BINDINGS
+
+
+class Plans:
+    """A change with a `request_id` can be repeated for 7 days, and then returns its result as that is by now."""
+
+    def __init__(self, tx: Transaction) -> None:
+        self._tx = tx
+
+    def create(
+        self, details: PlanDetails, *, target: Scope | Id, creator: Id, request_id: KeyName | None = None
+    ) -> Plan:
+        """The target is the scope of a chat, in which each run opens a topic, or the id of a binding."""
+        tx, details, creator = self._tx, checked(details, PlanDetails, "details"), identifier(creator, "creator")
+        columns, place = plan_columns(details), _place(target)
+
+        def change() -> str:
+            enabled_project(tx, details.project)
+            if "binding" in place:
+                binding = BINDINGS.get(tx, "exclusive", id=place["binding"])
+                _check_project(binding.project, details)
+                place["app"] = binding.app
+            now = tx.now()
+            values = {**place, **columns, "next_at": _first(details, now), "created_at": now}
+            return PLANS.insert(tx, id=tx.context.random_id(), creator=creator, revision=1, **values).id
+
+        return self._result(once(tx, request_id, ["create", columns, place, creator], change))
+
+    def update(
+        self, plan_id: Id, details: PlanDetails, *, expected_revision: int, request_id: KeyName | None = None
+    ) -> Plan:
+        """A new recurrence, and the end of a pause, count from now. A run that is under way is not affected."""
+        tx, key, details = self._tx, identifier(plan_id, "plan_id"), checked(details, PlanDetails, "details")
+        columns, expected = plan_columns(details), required(expected_revision)
+
+        def change() -> str:
+            changeable_project(tx, details.project)
+            row = self._lock(key, expected)
+            PLAN_MOVES.check("update", row.state)
+            if row.binding is not None:
+                _check_project(row.project, details)
+            if not PLANS.differs(tx, row, {name: columns[name] for name in ("recurrence", "state")}):
+                return revise(tx, PLANS, row, columns).id
+            PLANS.try_open(tx, row, "brief")  # So that a missing key shows before the write.
+            now = tx.now()
+            since = now if row.through_at is None else max(now, row.through_at)
+            next_at = _first(details, since, may_be_over=row.recurrence == columns["recurrence"])
+            row, _ = lifecycle.move_on(tx, row, now, may_run=False)
+            return revise(tx, PLANS, row, {**columns, "next_at": next_at}).id
+
+        return self._result(once(tx, request_id, ["update", key, columns, expected], change))
+
+    def delete(self, plan_id: Id, *, expected_revision: int, request_id: KeyName | None = None) -> Plan:
+        """Erase what it says, and return the tombstone. A run that is under way is not affected."""
+        tx, key, expected = self._tx, identifier(plan_id, "plan_id"), required(expected_revision)
+        return self._result(
+            once(
+                tx,
+                request_id,
+                ["delete", key, expected],
+                lambda: lifecycle.delete_plan(tx, self._lock(key, expected)).id,
+            )
+        )
+
+    def run_now(self, plan_id: Id, *, expected_revision: int | None = None, request_id: KeyName | None = None) -> Run:
+        """Claim a run outside the schedule, also of a paused plan. It may come back refused."""
+        tx, key = self._tx, identifier(plan_id, "plan_id")
+
+        def change() -> str:
+            row = self._lock(key, expected_revision)
+            PLAN_MOVES.check("run", row.state)
+            return lifecycle.add_run(tx, row, PLANS.try_open(tx, row, "brief"), tx.now(), manual=True).id
+
+        return run_of(tx, RUNS.get(tx, id=once(tx, request_id, ["run", key, expected_revision], change)))
+
+    def get(self, plan_id: Id) -> Plan:
+        return plan_of(self._tx, _live(PLANS.get(self._tx, id=identifier(plan_id, "plan_id"))))
+
+    def page(
+        self,
+        *,
+        app: Id | None = None,
+        project: Id | None = None,
+        chat: Id | None = None,
+        binding: Id | None = None,
+        limit: int = 50,
+        cursor: str | None = None,
+    ) -> Page[Plan]:
+        """Newest first, without the deleted ones."""
+        where = Filters(self._tx).matching(PlanRow, app=app, project=project, chat=chat, binding=binding)
+        where.append(PlanRow.state != "deleted")
+        return PLANS.page(self._tx, where, ["seq"], limit, cursor, lambda row: plan_of(self._tx, row))
+
+    def next_due(self) -> datetime | None:
+        """When a scheduler next has work, unless a plan changes."""
+        return optional_datetime(self._tx.value(_earliest))
+
+    def _lock(self, plan_id: str, expected: int | None) -> PlanRow:
+        row = _live(PLANS.get(self._tx, "exclusive", id=plan_id))
+        check_revision("The plan", expected, row.revision)
+        return row
+
+    def _result(self, plan_id: str) -> Plan:
+        return plan_of(self._tx, PLANS.get(self._tx, id=plan_id))
+
+
+def _live(row: PlanRow) -> PlanRow:
+    if row.state == "deleted":
+        raise PLANS.missing(row.id)
+    return row
+
+
+def _place(target: Scope | Id) -> dict[str, Any]:
+    if not isinstance(target, Scope):
+        return {"binding": identifier(target, "target")}
+    scope = decode_scope(encode_scope(target))
+    if scope.topic is not None:
+        raise InvalidInput("A run cannot open a topic in a topic. Give the chat's scope, or the topic's binding.")
+    return {"app": scope.app, "chat": scope.chat}
+
+
+def _check_project(of_binding: str, details: PlanDetails) -> None:
+    if details.project != of_binding:
+        raise OwnershipConflict(f"The plan's binding is in the project {of_binding!r}, so the plan must be too.")
+
+
+def _first(details: PlanDetails, since: int, may_be_over: bool = False) -> int | None:
+    first = lifecycle.next_after(details.recurrence, since)
+    if first is None and not may_be_over:
+        raise InvalidInput(
+            "The recurrence has no occurrence left: it lies in the past, or at a local time that does not exist."
+        )
+    return None if details.paused else first
+
+
+@Statement
+def _earliest() -> Executable:
+    return select(extreme(PlanRow.next_at))

@@ -1,0 +1,107 @@
+"""What a plan says, and what the repositories of plans and runs return."""
+
+from contextlib import suppress
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PlainValidator, StrictBool
+
+from persistence.core.inputs import IdField, Value, words
+from persistence.core.records import RowRecord
+from persistence.core.transaction import Transaction
+from persistence.errors import Unreadable
+from persistence.routing.schedules.recurrence import Recurrence, recurrence_of
+from persistence.routing.schedules.tables import PLANS, RUNS, PlanRow, RunRow
+from persistence.routing.values import Feedback, TurnSettings
+
+Phase = Literal["claimed", "publishing_topic", "binding_ready", "starting_turn", "handed_off", "unknown", "released"]
+Outcome = Literal["finished", "settled", "interrupted", "cancelled", "missed", "refused"]
+Reason = Literal[
+    "project_disabled",
+    "target_missing",
+    "target_inactive",
+    "run_unsettled",
+    "unreadable",
+    "binding_archived",
+    "binding_deleted",
+]
+
+
+class PlanDetails(Value):
+    """All of a plan that can be changed. The settings are for the bindings that its runs make."""
+
+    name: Annotated[str, PlainValidator(lambda text: words(text, "name"))] = Field(repr=False)
+    instructions: Annotated[str, PlainValidator(lambda text: words(text, "instructions", 200_000))] = Field(repr=False)
+    project: IdField
+    recurrence: Recurrence
+    settings: TurnSettings | None = None
+    feedback: Feedback = Field(default_factory=Feedback)
+    paused: StrictBool = False
+
+
+class Plan(RowRecord):
+    """Its target is a new topic in `chat`, or else `binding`. `details` is None if it is deleted or damaged."""
+
+    id: str
+    app: str
+    chat: str | None
+    binding: str | None
+    project: str
+    creator: str
+    details: PlanDetails | None
+    state: Literal["active", "paused", "ended", "deleted"]
+    revision: int
+    next_at: datetime | None
+    created_at: datetime
+
+
+class Run(RowRecord):
+    """`name` and `instructions` are the plan's when it was claimed, and are erased when it is released.
+
+    A missed one stands for a number of `occurrences`, of which `due_at` is the first.
+    """
+
+    id: str
+    plan: str
+    plan_revision: int
+    app: str
+    chat: str | None
+    project: str
+    name: str | None = Field(repr=False)
+    instructions: str | None = Field(repr=False)
+    manual: bool
+    due_at: datetime
+    occurrences: int
+    phase: Phase
+    outcome: Outcome | None
+    reason: Reason | None
+    error: str | None = Field(repr=False)
+    message: str | None
+    topic: str | None
+    binding: str | None
+    turn: str | None
+    updated_at: datetime
+
+
+def plan_columns(details: PlanDetails) -> dict[str, Any]:
+    brief = {name: getattr(details, name) for name in ("name", "instructions", "settings", "feedback")}
+    return {
+        "project": details.project,
+        "brief": brief,
+        "recurrence": details.recurrence.model_dump_json(),
+        "state": "paused" if details.paused else "active",
+    }
+
+
+def plan_of(tx: Transaction, row: PlanRow) -> Plan:
+    details = None
+    if row.recurrence is not None:
+        with suppress(Unreadable):
+            brief, recurrence = PLANS.open(tx, row, "brief"), recurrence_of(row.recurrence)
+            details = PlanDetails(**brief, project=row.project, recurrence=recurrence, paused=row.state == "paused")
+    return Plan.of(row, details=details)
+
+
+def run_of(tx: Transaction, row: RunRow) -> Run:
+    brief, error = RUNS.try_open(tx, row, "brief") or {}, RUNS.try_open(tx, row, "error")
+    return Run.of(row, name=brief.get("name"), instructions=brief.get("instructions"), phase=row.state, error=error)

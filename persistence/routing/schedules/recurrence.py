@@ -1,0 +1,141 @@
+"""When a plan is due."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import UTC, date, datetime, time, timedelta
+from functools import cache, lru_cache
+from importlib.resources import files
+from itertools import count, takewhile
+from typing import Annotated, Literal, Self, get_args
+from zoneinfo import ZoneInfo
+
+from pydantic import AfterValidator, Field
+
+from persistence.core.clock import instant, to_datetime
+from persistence.core.inputs import Value
+from persistence.errors import InvalidInput, Unreadable
+from persistence.routing.values import Instant
+
+Weekday = Literal["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
+_WEEK = get_args(Weekday)
+
+
+@cache
+def _zones() -> dict[str, str]:
+    # Not the system's list, which has names such as "localtime" that mean something else on each machine.
+    return {name.lower(): name for name in files("tzdata").joinpath("zones").read_text("ascii").split()}
+
+
+def _zone(name: str) -> str:
+    if name.lower() not in _zones():
+        raise ValueError("must be an IANA time zone, such as Europe/Berlin")
+    return _zones()[name.lower()]
+
+
+def _wall_clock(at: time) -> time:
+    if at.tzinfo is not None:
+        raise ValueError("must be a time of day without an offset, such as time(9, 30)")
+    return at.replace(fold=0)
+
+
+Zone = Annotated[str, AfterValidator(_zone)]
+
+
+class Schedule(Value):
+    """`until` is inclusive."""
+
+    zone: Zone
+    until: Instant | None = None
+
+    def after(self, moment: datetime) -> Iterator[datetime]:
+        """The occurrences after a moment, in UTC."""
+        moment = to_datetime(instant(moment, "moment"))
+        with suppress(OverflowError):  # The calendar has ended.
+            later = (one for one in self._from(moment) if one > moment)
+            yield from takewhile(lambda one: self.until is None or one <= self.until, later)
+
+    def overdue(self, first: datetime, now: datetime) -> tuple[int, datetime]:
+        """How many occurrences there are from the `first` up to now, and the latest of them."""
+        number, latest = 1, first
+        for latest in takewhile(lambda one: one <= now, self.after(first)):  # noqa: B007
+            number += 1
+        return number, latest
+
+    @abstractmethod
+    def _from(self, moment: datetime) -> Iterator[datetime]:
+        """The occurrences in order, beginning shortly before the moment."""
+
+
+class _OnDays(Schedule):
+    at: Annotated[time, AfterValidator(_wall_clock)]
+
+    def _from(self, moment: datetime) -> Iterator[datetime]:
+        zone = ZoneInfo(self.zone)
+        for day in self._days(moment.date() - timedelta(days=1)):
+            # A time that occurs twice gives the first. One that the clocks jump over comes back as another.
+            local = datetime.combine(day, self.at)
+            universal = local.replace(tzinfo=zone).astimezone(UTC)
+            if universal.astimezone(zone).replace(tzinfo=None) == local:
+                yield universal
+
+    def _days(self, first: date) -> Iterator[date]:
+        return (first + timedelta(days) for days in count())
+
+
+class Once(_OnDays):
+    kind: Literal["once"] = "once"
+    on: date
+
+    @classmethod
+    def of(cls, moment: datetime) -> Self:
+        universal = to_datetime(instant(moment, "moment"))
+        return cls(on=universal.date(), at=universal.time(), zone="UTC")
+
+    def _days(self, first: date) -> Iterator[date]:
+        return iter([self.on])
+
+
+class Daily(_OnDays):
+    kind: Literal["daily"] = "daily"
+
+
+class Weekly(_OnDays):
+    kind: Literal["weekly"] = "weekly"
+    days: Annotated[
+        tuple[Weekday, ...], Field(min_length=1), AfterValidator(lambda days: tuple(filter(days.__contains__, _WEEK)))
+    ]
+
+    def _days(self, first: date) -> Iterator[date]:
+        return (day for day in super()._days(first) if _WEEK[day.weekday()] in self.days)
+
+
+class Every(Schedule):
+    """Counts elapsed minutes, so its zone is only for display. With no `start` it counts from when it is set."""
+
+    kind: Literal["every"] = "every"
+    minutes: Annotated[int, Field(ge=1, le=10_000_000, strict=True)]
+    start: Instant | None = None
+    zone: Zone = "UTC"
+
+    def _from(self, moment: datetime) -> Iterator[datetime]:
+        start, step = self.start or moment, timedelta(minutes=self.minutes)
+        return (start + step * number for number in count(max(0, (moment - start) // step)))
+
+    def overdue(self, first: datetime, now: datetime) -> tuple[int, datetime]:
+        step = timedelta(minutes=self.minutes)
+        steps = (min(now, self.until or now) - first) // step
+        return steps + 1, first + step * steps
+
+
+Recurrence = Annotated[Once | Daily | Weekly | Every, Field(discriminator="kind")]
+_KINDS: dict[str, Callable[..., Recurrence]] = {"once": Once, "daily": Daily, "weekly": Weekly, "every": Every}
+
+
+@lru_cache(maxsize=1024)
+def recurrence_of(stored: str) -> Recurrence:
+    with suppress(ValueError, LookupError, TypeError, InvalidInput):
+        fields = json.loads(stored)
+        return _KINDS[fields["kind"]](**fields)
+    raise Unreadable("A plan's recurrence is damaged, or has a time zone that is unknown here. Upgrade tzdata.")

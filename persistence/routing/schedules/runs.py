@@ -1,0 +1,211 @@
+"""Claiming due runs, and taking each through its phases."""
+
+import json
+from datetime import timedelta
+
+from sqlalchemy import Executable, or_, tuple_
+
+from persistence.core.clock import duration
+from persistence.core.inputs import LARGEST_NUMBER, Id, identifier, number, optional_identifier
+from persistence.core.paging import Page
+from persistence.core.retention import Rule
+from persistence.core.scope import Scope, encode_scope
+from persistence.core.statements import Int, Statement, Str
+from persistence.core.transaction import Transaction
+from persistence.errors import Conflict, KeyUnavailable, OwnershipConflict, StateConflict, Unreadable
+from persistence.routing import activation
+from persistence.routing.filters import Filters
+from persistence.routing.guards import enabled_project
+from persistence.routing.schedules import lifecycle
+from persistence.routing.schedules.lifecycle import RUN_MOVES
+from persistence.routing.schedules.records import Run, run_of
+from persistence.routing.schedules.tables import PLANS, RUNS, UNSETTLED, PlanRow, RunRow
+from persistence.routing.tables import BINDINGS, SIDE_TOPICS, BindingRow
+from persistence.routing.values import Feedback, TurnSettings
+from persistence.sealing.redaction import error_text
+
+# Plans that one claim moves on, so that no writer waits long after an outage.
+_MOST_PLANS = 1000
+_MOST_ENDED_TURNS = 100
+_ABANDONED_AFTER = duration(timedelta(minutes=15), "")
+
+
+class Runs:
+    def __init__(self, tx: Transaction) -> None:
+        self._tx = tx
+
+    def claim_due(self, limit: int = 100, *, app: Id | None = None) -> list[Run]:
+        """The runs to start now. No other scheduler gets them. What is missed or refused is only recorded."""
+        tx, limit, app = self._tx, number(limit, "limit"), optional_identifier(app, "app")
+        now, position, room = tx.now(), (-LARGEST_NUMBER, 0), _MOST_PLANS
+        runs: list[Run] = []
+        while plans := PLANS.fetch(tx, _lock_due, now, app, *position, min(limit - len(runs), room)):
+            position = plans[-1].next_at or 0, plans[-1].seq
+            for plan in plans:
+                try:
+                    brief = PLANS.try_open(tx, plan, "brief")
+                    plan, due_at = lifecycle.move_on(tx, plan, now, may_run=True)
+                except (KeyUnavailable, Unreadable):  # It is left for a process that has its key and its time zone.
+                    continue
+                room -= 1
+                if due_at is not None and (run := lifecycle.add_run(tx, plan, brief, due_at)).outcome is None:
+                    runs.append(run_of(tx, run))
+        return runs
+
+    def begin_publishing(self, run_id: Id) -> Run:
+        """Commit this before the topic's first message is sent. Only one caller ever passes."""
+        row = self._lock(run_id)
+        if row.chat is None:
+            raise StateConflict("This run's target is a binding, so it has no topic to publish. Start its turn.")
+        return run_of(self._tx, lifecycle.move(self._tx, row, "publish"))
+
+    def record_topic(self, run_id: Id, *, message: Id | None = None, topic: Id | None = None) -> Run:
+        """The ids that the platform gave. Each is written once."""
+        tx, row = self._tx, self._lock(run_id)
+        given = {"message": optional_identifier(message, "message"), "topic": optional_identifier(topic, "topic")}
+        with tx.savepoint():
+            for name, value in given.items():
+                if value is not None:
+                    if getattr(row, name) is None:
+                        RUN_MOVES.check("record the topic of", row.state)
+                    row = RUNS.write_once(tx, row, name, value, updated_at=tx.now())
+        return run_of(tx, row)
+
+    def bind(self, run_id: Id) -> Run:
+        """Make the run's binding, in the topic that it recorded. It can be repeated."""
+        tx = self._tx
+        row = RUNS.get(tx, id=identifier(run_id, "run_id"))
+        if row.state == "binding_ready":
+            return run_of(tx, row)
+        RUN_MOVES.check("bind", row.state)
+        if row.chat is None or row.topic is None:
+            raise StateConflict("The run has no topic yet. Call record_topic first.")
+        scope = encode_scope(Scope(app=row.app, chat=row.chat, kind="topic", topic=row.topic))
+        with tx.savepoint():
+            activation.lock_place(tx, row.project, None, scope, new_scope=True)
+            if (row := self._lock(run_id)).state != "binding_ready":
+                row = lifecycle.move(tx, row, "bind", binding=self._add_binding(row, scope).id)
+        return run_of(tx, row)
+
+    def _add_binding(self, row: RunRow, scope: str) -> BindingRow:
+        tx = self._tx
+        RUN_MOVES.check("bind", row.state)
+        if (
+            BINDINGS.find(tx, scope=scope)
+            or SIDE_TOPICS.find(tx, topic=row.topic, chat=row.chat, app=row.app)
+            or SIDE_TOPICS.find(tx, root=row.message, chat=row.chat, app=row.app)
+        ):
+            raise Conflict("The run's topic has a binding or is a side topic already. Release the run.")
+        brief = RUNS.open(tx, row, "brief")
+        settings = brief["settings"] and TurnSettings(**brief["settings"])
+        columns = activation.first_columns(row.creator, settings, Feedback(**brief["feedback"]))
+        return activation.add(tx, row.project, scope, {**columns, "run": row.id}, active=True)
+
+    def start_turn(self, run_id: Id, binding_id: Id, *, turn: Id | None = None) -> Run:
+        """Commit this before the agent gets the instructions. Only one caller ever passes."""
+        tx, key, turn = self._tx, identifier(binding_id, "binding_id"), optional_identifier(turn, "turn")
+        row = RUNS.get(tx, id=identifier(run_id, "run_id"))
+        RUN_MOVES.check("start", row.state)
+        if row.binding is None:
+            raise StateConflict("The run has no binding yet. Publish its topic and bind it first.")
+        if row.binding != key:
+            raise OwnershipConflict(f"The run's turn belongs on the binding {row.binding!r}. Start it there.")
+        enabled_project(tx, row.project)
+        binding = BINDINGS.get(tx, "exclusive", id=key)
+        activation.require_active(binding)
+        lifecycle.check_reservation(tx, binding, row.id)
+        if binding.run == row.id and binding.thread is not None:
+            raise StateConflict("The run's binding has a thread already, so this is not its first turn. Release it.")
+        row = self._lock(run_id)
+        RUNS.open(tx, row, "brief")  # No turn may start without its instructions.
+        return run_of(tx, lifecycle.move(tx, row, "start", turn=turn))
+
+    def hand_off(self, run_id: Id, turn: Id) -> Run:
+        """The agent has accepted the turn. If that has ended already, the run is released. It can be repeated."""
+        tx, row, turn = self._tx, self._lock(run_id), identifier(turn, "turn")
+        if row.turn is None:
+            RUN_MOVES.check("hand off", row.state)
+        row = RUNS.write_once(tx, row, "turn", turn)
+        if turn in json.loads(row.ended_turns or "[]"):
+            row = lifecycle.release(tx, row, "finished")
+        elif row.state not in ("handed_off", "released"):
+            row = lifecycle.move(tx, row, "hand off", ended_turns=None)
+        return run_of(tx, row)
+
+    def turn_ended(self, binding_id: Id, turn: Id) -> Run | None:
+        """Call it at the end of any turn. Returns the run that this released."""
+        tx, turn = self._tx, identifier(turn, "turn")
+        for row in lifecycle.unsettled_runs(tx, identifier(binding_id, "binding_id")):
+            if row.turn is None and row.state in ("starting_turn", "unknown"):
+                if row.chat is not None:  # The binding is reserved, so the turn can only be this run's.
+                    row = RUNS.update(tx, row, turn=turn)
+                else:
+                    ended = [*json.loads(row.ended_turns or "[]"), turn][:_MOST_ENDED_TURNS]
+                    RUNS.update(tx, row, ended_turns=json.dumps(ended))
+            if row.turn == turn:
+                return run_of(tx, lifecycle.release(tx, row, "finished"))
+        return None
+
+    def release(self, run_id: Id, *, error: str | BaseException | None = None) -> Run:
+        """Settle a run in any phase, so that its plan can run again. It can be repeated."""
+        row = RUNS.get(self._tx, "exclusive", id=identifier(run_id, "run_id"))
+        text = None if error is None else error_text(error)
+        return run_of(self._tx, lifecycle.release(self._tx, row, "settled", error=text))
+
+    def recover(self, *, app: Id | None = None) -> int:
+        """At the start of the only scheduler: deal with the runs that it had not handed off. Returns how many."""
+        return _abandon(self._tx, optional_identifier(app, "app"), LARGEST_NUMBER, LARGEST_NUMBER)
+
+    def get(self, run_id: Id) -> Run:
+        return run_of(self._tx, RUNS.get(self._tx, id=identifier(run_id, "run_id")))
+
+    def page(
+        self,
+        *,
+        plan: Id | None = None,
+        app: Id | None = None,
+        project: Id | None = None,
+        binding: Id | None = None,
+        settled: bool | None = None,
+        limit: int = 50,
+        cursor: str | None = None,
+    ) -> Page[Run]:
+        """Newest first."""
+        where = Filters(self._tx).matching(RunRow, plan=plan, app=app, project=project, binding=binding)
+        where.whether(settled, "settled", ~UNSETTLED)
+        return RUNS.page(self._tx, where, ["seq"], limit, cursor, lambda row: run_of(self._tx, row))
+
+    def _lock(self, run_id: Id) -> RunRow:
+        row = RUNS.get(self._tx, "exclusive", id=identifier(run_id, "run_id"))
+        RUNS.try_open(self._tx, row, "brief")  # So that a missing key shows before the write.
+        return row
+
+
+def _abandon(tx: Transaction, app: str | None, idle_since: int, limit: int) -> int:
+    """A run that may have had an effect becomes unknown. Any other is released, and its scheduler refused."""
+    rows = RUNS.fetch(tx, _lock_idle, app, idle_since, limit)
+    for row in rows:
+        if RUN_MOVES.allows("doubt", row.state):
+            lifecycle.move(tx, row, "doubt")
+        else:
+            lifecycle.release(tx, row, "interrupted")
+    return len(rows)
+
+
+RETENTION = Rule("runs.abandoned", lambda tx, limit: _abandon(tx, None, tx.now() - _ABANDONED_AFTER, limit))
+
+
+@Statement
+def _lock_due(now: Int, app: Str, after_time: Int, after_seq: Int, limit: Int) -> Executable:
+    order = PlanRow.next_at, PlanRow.seq
+    due = PLANS.select().where(
+        PlanRow.next_at <= now, tuple_(*order) > tuple_(after_time, after_seq), app.is_(None) | (PlanRow.app == app)
+    )
+    return due.order_by(*order).limit(limit).with_for_update(key_share=True, skip_locked=True)
+
+
+@Statement
+def _lock_idle(app: Str, since: Int, limit: Int) -> Executable:
+    waiting = or_(RunRow.state == "handed_off", RunRow.state == "unknown")
+    idle = RUNS.select().where(UNSETTLED, ~waiting, RunRow.updated_at <= since, app.is_(None) | (RunRow.app == app))
+    return idle.order_by(RunRow.plan).limit(limit).with_for_update(key_share=True, skip_locked=True)
