@@ -1,13 +1,19 @@
-"""Runs read units for asyncio, each within a deadline."""
+"""Runs read units for asyncio, each within a deadline.
+
+Threads that take turns at the GIL slow each other down, so quick reads share one and are answered together.
+More threads join in when the queue does not move.
+"""
 
 import asyncio
 import contextvars
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from threading import get_ident
+from threading import RLock, get_ident
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakSet
 
 from persistence.core.transaction import Transaction
 from persistence.core.transactor import Transactor, plain_result
@@ -19,70 +25,129 @@ from persistence.forks import ForkAware
 T = TypeVar("T")
 Outcome = tuple[Any, BaseException | None]
 
+# Another thread is started if fewer reads than this end between two looks.
+_BRISK = 4
+_LOOK_SECONDS = 0.002
+
+
+class _Read(NamedTuple):
+    function: Callable[[Transaction], Any]
+    context: contextvars.Context
+    deadline: float
+    future: asyncio.Future[Outcome]
+
 
 class Reader(ForkAware):
     def __init__(self, transactor: Transactor, capacity: int) -> None:
         self._transactor = transactor
         self._capacity = capacity
+        self._most_threads = transactor.database.readers.size
+        self._closed = False
         self.after_fork_in_child()
         self.watch_forks()
 
     def after_fork_in_child(self) -> None:
-        # A read stays here until a thread is done with it, even if its caller has left.
-        self._unfinished: set[asyncio.Future[Outcome]] = set()
+        self._mutex = RLock()
+        self._waiting: deque[_Read] = deque()
+        self._answers: dict[asyncio.AbstractEventLoop, list[tuple[_Read, Outcome]]] = {}
+        # A read is unfinished until a thread is done with it, which may be long after its caller has left.
+        self._unfinished = self._ended = self._awake = 0
+        self._watched: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
         self._serving: set[int] = set()
-        self._threads = ThreadPoolExecutor(self._transactor.database.readers.size, "persistence-read")
+        self._threads = ThreadPoolExecutor(self._most_threads, "persistence-read")
 
     def close(self) -> None:
         """Finish the functions that were handed in."""
+        with self._mutex:
+            self._closed = True
         self._threads.shutdown(wait=get_ident() not in self._serving)
 
     async def read(self, function: Callable[[Transaction], T], seconds: float) -> T:
-        if len(self._unfinished) >= self._capacity:
-            raise StoreBusy(f"{self._capacity} reads are unfinished. Try again later, or raise max_reads.")
         loop = asyncio.get_running_loop()
-        future: asyncio.Future[Outcome] = loop.create_future()
-        self._unfinished.add(future)
-        try:
-            self._threads.submit(contextvars.copy_context().run, self._serve, function, monotonic() + seconds, future)
-        except RuntimeError:
-            self._unfinished.discard(future)
-            raise closed() from None
+        read = _Read(function, contextvars.copy_context(), monotonic() + seconds, loop.create_future())
+        self._accept(read, loop)
         # The database stops a statement by itself. This frees the caller from a wait or from slow Python.
-        timer = loop.call_later(seconds, lambda: _settle(future, (None, late())))
+        timer = loop.call_later(seconds, lambda: _settle([(read, (None, late()))]))
         try:
             result: T
-            result, error = await future
+            result, error = await read.future
         finally:
             timer.cancel()
         if error is not None:
             raise error
         return result
 
-    def _serve(self, function: Callable[[Transaction], Any], deadline: float, future: asyncio.Future[Outcome]) -> None:
-        self._serving.add(get_ident())
-        outcome: Outcome = None, None
-        try:
-            if not future.done():
-                outcome = self._transact(function, deadline), None
-        except BaseException as error:
-            outcome = None, late() if isinstance(error, StoreBusy) and monotonic() >= deadline else error
-        self._unfinished.discard(future)
-        with suppress(RuntimeError):  # The loop is closed.
-            future.get_loop().call_soon_threadsafe(_settle, future, outcome)
+    def _accept(self, read: _Read, loop: asyncio.AbstractEventLoop) -> None:
+        with self._mutex:
+            if self._unfinished >= self._capacity:
+                raise StoreBusy(f"{self._capacity} reads are unfinished. Try again later, or raise max_reads.")
+            shared = self._awake > 0
+            if self._closed or not (shared or self._add_thread()):
+                raise closed()
+            self._waiting.append(read)
+            self._unfinished += 1
+            if shared and loop not in self._watched:
+                self._watched.add(loop)
+                loop.call_later(_LOOK_SECONDS, self._look, loop, self._ended)
 
-    def _transact(self, function: Callable[[Transaction], T], deadline: float) -> T:
+    def _add_thread(self) -> bool:
+        with suppress(RuntimeError):  # The store or the interpreter is shutting down.
+            self._threads.submit(self._serve)
+            self._awake += 1
+        return self._awake > 0
+
+    def _look(self, loop: asyncio.AbstractEventLoop, ended_before: int) -> None:
+        """So that a slow read holds up neither those behind it nor the answers to those before."""
+        with self._mutex:
+            if not self._waiting:
+                self._watched.discard(loop)
+            else:
+                if self._ended - ended_before < _BRISK and self._awake < self._most_threads:
+                    self._add_thread()
+                loop.call_later(_LOOK_SECONDS, self._look, loop, self._ended)
+        self._answer()
+
+    def _serve(self) -> None:
+        self._serving.add(get_ident())
+        while read := self._next():
+            outcome = self._attempt(read)
+            with self._mutex:
+                self._unfinished -= 1
+                self._ended += 1
+                self._answers.setdefault(read.future.get_loop(), []).append((read, outcome))
+        self._answer()
+
+    def _next(self) -> _Read | None:
+        with self._mutex:
+            if self._waiting:
+                return self._waiting.popleft()
+            self._awake -= 1
+            return None
+
+    def _answer(self) -> None:
+        with self._mutex:
+            answers, self._answers = self._answers, {}
+        for loop, own in answers.items():
+            with suppress(RuntimeError):  # The loop is closed.
+                loop.call_soon_threadsafe(_settle, own)
+
+    def _attempt(self, read: _Read) -> Outcome:
+        if read.future.done():
+            return None, None
         unit = self._transactor.unit(readonly=True)
         try:
-            tx = unit.begin(deadline)
-            with tx.link.within(deadline, tx.context.database.limit):
-                result = plain_result(function(tx))
+            tx = unit.begin(read.deadline)
+            with tx.link.within(read.deadline, tx.context.database.limit):
+                result = plain_result(read.context.run(read.function, tx))
             unit.commit()
-            return result
+            return result, None
+        except BaseException as error:
+            return None, late() if isinstance(error, StoreBusy) and monotonic() >= read.deadline else error
         finally:
             unit.close()
 
 
-def _settle(future: asyncio.Future[Outcome], outcome: Outcome) -> None:
-    if not future.done():
-        future.set_result(outcome)
+def _settle(answers: list[tuple[_Read, Outcome]]) -> None:
+    for read, outcome in answers:
+        if not read.future.done():
+            read.future.set_result(outcome)

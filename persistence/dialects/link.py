@@ -47,7 +47,7 @@ class Link:
         self.owns_session = False
         self.closed = False
         self.reused = False
-        self._keep_deadline: Callable[[], None] | None = None
+        self.keep_deadline: Callable[[], None] | None = None
 
     def fetch(self, plan: Plan, arguments: Row) -> list[Row]:
         return [tuple(row) for row in self.connection.exec_driver_sql(plan.sql, plan.pick(arguments))]
@@ -87,8 +87,8 @@ class Link:
     def check(self) -> None:
         if failure := self.failure:
             raise type(failure)(f"This unit of work failed earlier and cannot go on. {failure}")
-        if self._keep_deadline:
-            self.guard(self._keep_deadline)
+        if self.keep_deadline:
+            self.guard(self.keep_deadline)
 
     @contextmanager
     def within(self, deadline: float, limit: Callable[["Link", float], None]) -> Iterator[None]:
@@ -103,12 +103,12 @@ class Link:
             if allowed > left + _SLACK_SECONDS:
                 limit(self, allowed := left)
 
-        self._keep_deadline = keep
+        self.keep_deadline = keep
         try:
             self.check()
             yield
         finally:
-            self._keep_deadline = None
+            self.keep_deadline = None
 
     def fail(self, error: Exception) -> PersistenceError:
         self.failure = error if isinstance(error, PersistenceError) else self.translate(error)

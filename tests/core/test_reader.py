@@ -96,6 +96,17 @@ async def test_the_deadline_covers_waiting_and_the_queue_counts_callers_that_lef
     assert (await store.aread(lambda uow: "room again"), ran) == ("room again", [])
 
 
+async def test_a_slow_read_holds_up_neither_those_before_it_nor_those_behind(store):
+    go = Event()
+    before, slow, behind = (
+        asyncio.create_task(store.aread(function))
+        for function in (lambda uow: time.sleep(0.001), lambda uow: go.wait(20), lambda uow: "behind")
+    )
+    assert (await before, await behind, slow.done()) == (None, "behind", False)
+    go.set()
+    assert await slow
+
+
 async def test_closing_finishes_the_reads_that_were_handed_in(store):
     reads = [asyncio.create_task(store.aread(lambda uow: time.sleep(0.02) or uow.state.get("k", 7))) for _ in range(40)]
     await asyncio.sleep(0)
