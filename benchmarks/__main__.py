@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from tempfile import TemporaryDirectory
 
-from benchmarks import ours
+from benchmarks import ours, routing
 from benchmarks import postgres_peers as pg
 from benchmarks import sqlite_peers as lite
 from benchmarks.harness import BATCH, Row, measure
@@ -55,6 +55,18 @@ ROWS = [
         {"ours on a quiet loop": partial(ours.enqueue_from_tasks, 500, 1)},
     ),
     Row(
+        "active", "SQLite: the active binding of 10,000, a read unit for each lookup", 1 / 2,
+        partial(routing.active, 50_000, 1), {"a sqlite3 join": partial(routing.active_by_hand, 50_000)},
+    ),
+    Row(
+        "active-100", "SQLite: the same, 100 lookups in a read unit", 1 / 2,
+        partial(routing.active, 50_000, 100), {"a sqlite3 join": partial(routing.active_by_hand, 50_000)},
+    ),
+    Row(
+        "page", "SQLite: page 991 of 100,000 bindings", 1 / 1.3,
+        partial(routing.admin_page, 100_000, 0.99), {"the first page": partial(routing.admin_page, 100_000, 0)},
+    ),
+    Row(
         "pg-drain", "PostgreSQL: a worker drains 10,000, concurrency 100", 2,
         partial(ours.drain, 10_000, BATCH),
         {"pgqueuer": partial(pg.pgqueuer_drain, 10_000), "procrastinate": partial(pg.procrastinate_drain, 10_000)},
@@ -76,6 +88,11 @@ ROWS = [
         {"ours with 10,000": partial(ours.claim_behind_a_leased_lane, 10_000)},
         postgres=True,
     ),
+    Row(
+        "pg-page", "PostgreSQL: page 991 of 100,000 bindings", 1 / 1.3,
+        partial(routing.admin_page, 100_000, 0.99), {"the first page": partial(routing.admin_page, 100_000, 0)},
+        postgres=True,
+    ),
 ]  # fmt: skip
 
 
@@ -90,7 +107,7 @@ def main() -> None:
     rows = [row for row in ROWS if row.name in (arguments.rows or names)]
 
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}\n")
-    print("| workload | ours, messages/s | peers, messages/s | median ratio (range) | goal |\n|---|---|---|---|---|")
+    print("| workload | ours, a second | peers, a second | median ratio (range) | goal |\n|---|---|---|---|---|")
     with ExitStack() as stack:
         server = None
         if any(row.postgres for row in rows) and cluster.available():

@@ -35,7 +35,9 @@ def _microseconds(value: timedelta) -> int:
 
 
 def to_datetime(microseconds: int) -> datetime:
-    return _EPOCH + timedelta(microseconds=max(_FIRST, min(microseconds, _LAST)))
+    if not _FIRST <= microseconds <= _LAST:
+        microseconds = _FIRST if microseconds < 0 else _LAST
+    return _EPOCH + _MICROSECOND * microseconds
 
 
 def optional_datetime(microseconds: int | None) -> datetime | None:

@@ -31,7 +31,7 @@ class Rows(Generic[M]):
         self._table = cast(Table, model.__table__)
         # Not by `seq`: it ends several indexes, and on a small table PostgreSQL would as soon read one of those whole.
         self._key = ["id"] if "id" in self._table.c else self._table.primary_key.columns.keys()
-        self._seals = {column.name: Seal(column) for column in self._table.c if "bound_to" in column.info}
+        self._seals = {one.name: (Seal(one), one.info["bound_to"]) for one in self._table.c if "bound_to" in one.info}
         self._statements: dict[tuple[object, ...], Statement] = {}
 
     @cached_property
@@ -68,7 +68,7 @@ class Rows(Generic[M]):
 
     def try_insert(self, tx: Transaction, **values: Any) -> M | None:
         """Returns None if a unique value is taken."""
-        stored = [self._stored(tx, values, name, value) for name, value in values.items()]
+        stored = self._sealed(tx, values, values.get).values()
         rows = self.fetch(tx, self._statement(self._inserting, None, *values), *stored)
         return rows[0] if rows else None
 
@@ -88,12 +88,12 @@ class Rows(Generic[M]):
 
     def update(self, tx: Transaction, row: M, **values: Any) -> M:
         """Write to a row that this transaction has locked."""
-        old = cast(Any, row)._asdict()
-        stored = {name: self._stored(tx, old, name, value) for name, value in values.items()}
-        tx.change(
-            self._statement(self._updating, None, *self._key, *values), *map(old.get, self._key), *stored.values()
-        )
-        return self._row(list((old | stored).values()))
+        column = row.__getattribute__
+        stored = self._sealed(tx, values, column)
+        statement = self._statement(self._updating, None, *self._key, *stored)
+        tx.change(statement, *map(column, self._key), *stored.values())
+        changed: M = cast(Any, row)._replace(**stored)
+        return changed
 
     def write_once(self, tx: Transaction, row: M, name: str, value: str, **along: Any) -> M:
         """Fill an empty column of a locked row, with other values along. The same value again writes nothing."""
@@ -110,7 +110,7 @@ class Rows(Generic[M]):
         return tx.change(self._statement(self._deleting, None, *equal), *equal.values())
 
     def open(self, tx: Transaction, row: M, name: str) -> Any:
-        return tx.open_value(getattr(row, name), self._place(cast(Any, row)._asdict(), name))
+        return tx.open_value(getattr(row, name), self._place(name, row.__getattribute__))
 
     def try_open(self, tx: Transaction, row: M, name: str) -> Any:
         """None for a damaged value too, so that one row does not keep a whole list from loading."""
@@ -144,11 +144,15 @@ class Rows(Generic[M]):
         # A damaged value may be replaced on purpose. One whose key is missing raises, and stays.
         return payloads.same(payloads.encode(self.try_open(tx, row, name)), payloads.encode(value))
 
-    def _stored(self, tx: Transaction, row: Mapping[str, Any], name: str, value: object) -> object:
-        return value if name not in self._seals or value is None else tx.seal_value(value, self._place(row, name))
+    def _sealed(self, tx: Transaction, values: dict[str, Any], column: Callable[[str], Any]) -> dict[str, Any]:
+        for name in self._seals:
+            if values.get(name) is not None:
+                values[name] = tx.seal_value(values[name], self._place(name, column))
+        return values
 
-    def _place(self, row: Mapping[str, Any], name: str) -> bytes:
-        return self._seals[name].at(*(row.get(part) or "" for part in self._table.c[name].info["bound_to"]))
+    def _place(self, name: str, column: Callable[[str], Any]) -> bytes:
+        seal, bound_to = self._seals[name]
+        return seal.at(*[column(part) or "" for part in bound_to])
 
     def _statement(self, build: Callable[..., Executable], lock: Lock | None, *names: str) -> Statement:
         key = build.__name__, lock, names

@@ -1,9 +1,9 @@
 """The place of a conversation, and the stored form of names that have several parts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import zip_longest
-from typing import TYPE_CHECKING, Literal, Self, cast
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from pydantic import model_validator
 
@@ -32,6 +32,10 @@ class Scope(Value):
             raise InvalidInput("A scope has a topic if its kind is 'topic', and only then.")
         return self
 
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Checked, unlike pydantic's own, so that a scope need not be checked wherever it is used."""
+        return self.replace(**update or {})
+
 
 LaneName = Scope | Id
 KeyName = Scope | Id | tuple[Scope | Id, ...]
@@ -40,14 +44,16 @@ KeyName = Scope | Id | tuple[Scope | Id, ...]
 def encode_lane(lane: LaneName, what: str = "lane") -> str:
     """`=42` for a plain id and `@4:bot1 2:42 6:direct` for a scope: no two names look alike."""
     if isinstance(lane, Scope):
-        return _encode_scope(lane.app, lane.chat, lane.kind, lane.topic)
+        return encode_scope(lane)
     return "=" + identifier(lane, what)
 
 
-def encode_scope(scope: Scope, what: str = "scope") -> str:
+def encode_scope(scope: Scope) -> str:
     if not isinstance(scope, Scope):
-        raise InvalidInput(f"{what} must be Scope(app=..., chat=..., kind=...), not {type(scope).__name__}.")
-    return _encode_scope(scope.app, scope.chat, scope.kind, scope.topic)
+        raise InvalidInput(f"scope must be Scope(app=..., chat=..., kind=...), not {type(scope).__name__}.")
+    app, chat, kind, topic = scope.__dict__.values()
+    name = f"@{len(app)}:{app} {len(chat)}:{chat} {len(kind)}:{kind}"
+    return name if topic is None else f"{name} {len(topic)}:{topic}"
 
 
 def encode_key(key: KeyName, what: str = "key") -> str:
@@ -73,13 +79,6 @@ def decode_lane(name: str) -> Scope | str:
 
 def decode_scope(name: str) -> Scope:
     return cast(Scope, decode_lane(name))
-
-
-@lru_cache(maxsize=4096, typed=True)
-def _encode_scope(app: Id, chat: Id, kind: Kind, topic: Id | None) -> str:
-    # Checked again, because `model_copy(update=...)` validates nothing.
-    scope = Scope(app=app, chat=chat, kind=kind, topic=topic)
-    return "@" + _join(filter(None, (scope.app, scope.chat, scope.kind, scope.topic)))
 
 
 def _join(parts: Iterable[str]) -> str:

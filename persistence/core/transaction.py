@@ -173,7 +173,7 @@ class Transaction:
     ) -> T:
         link = self.link
         plan = statement.plan(self.context.database, link, shape, width)
-        if self.finished or self.readonly or link.failure:
+        if self.finished or link.failure or link.keep_deadline or (self.readonly and plan.writes):
             self.check(plan.writes)
         if self.commit.postponed or self._session is not None:
             self._settle_writes()
@@ -281,8 +281,10 @@ class Transaction:
 
     def complete(self) -> None:
         """The unit's code has returned. Raises if its writes must not commit."""
-        self.settle_session()
-        self.check()
+        if self._session is not None:
+            self.settle_session()
+        if self.finished or self.link.failure:
+            self.check()
 
     def finish(self) -> None:
         """Refuse all further use."""

@@ -81,7 +81,7 @@ class Unit(Generic[T]):
         except BaseException:
             self.close()
             raise
-        if self._tx is not None and self._committed:
+        if self._tx is not None and self._tx.callbacks and self._committed:
             run_callbacks(self._tx.callbacks)
 
     def begin(self, deadline: float) -> Transaction:
@@ -125,7 +125,8 @@ class Unit(Generic[T]):
                 tx.finish()
             link.rollback()
         self._pool.give(self._ticket)
-        self._transactor.leave(self._thread, self._ticket)
+        if not self._readonly:
+            self._transactor.leave(self._thread, self._ticket)
         self._closed = True
         if tx is not None and not self._committed:
             for session in tx.commit.sessions:

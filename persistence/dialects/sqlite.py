@@ -55,7 +55,7 @@ class SqliteLink(Link):
         self._driver = cast(sqlite3.Connection, connection.connection.dbapi_connection)
         self._cursor = self._driver.cursor()
         self._cursor.row_factory = None
-        self.orm_cursors: weakref.WeakSet[sqlite3.Cursor] = weakref.WeakSet()
+        self._orm_cursors: weakref.WeakSet[sqlite3.Cursor] | None = None
 
     def fetch(self, plan: Plan, arguments: Row) -> list[Row]:
         return self._cursor.execute(plan.sql, plan.pick(arguments)).fetchall()
@@ -75,16 +75,21 @@ class SqliteLink(Link):
                 self.command("BEGIN")
         return super().fail(error)
 
+    def note_cursor(self, cursor: sqlite3.Cursor) -> None:
+        self._orm_cursors = self._orm_cursors or weakref.WeakSet()
+        self._orm_cursors.add(cursor)
+
     def interrupt_at(self, deadline: float) -> None:
         self._driver.set_progress_handler(lambda: time.monotonic() >= deadline, _STEPS)
 
     def _rollback(self) -> None:
         self._driver.set_progress_handler(None, 0)
         # A result that the application read only in part would keep its snapshot into later units.
-        while self.orm_cursors:
-            self.orm_cursors.pop().close()
+        while self._orm_cursors:
+            self._orm_cursors.pop().close()
+        self._orm_cursors = None
         if self._driver.in_transaction:
-            self.command("ROLLBACK")
+            self._cursor.execute("ROLLBACK")
 
 
 class Sqlite(Database):
@@ -293,7 +298,7 @@ class Sqlite(Database):
 
 def _note_cursor(connection: Connection, cursor: sqlite3.Cursor, *_: object) -> None:
     if link := connection.info.get(Link):
-        link.orm_cursors.add(cursor)
+        link.note_cursor(cursor)
 
 
 def prepare(engine: Engine) -> None:

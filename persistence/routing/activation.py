@@ -43,7 +43,7 @@ def lock_scope(tx: Transaction, scope: str) -> None:
 
 
 def add(tx: Transaction, project: str, scope: str, columns: dict[str, Any], active: bool) -> BindingRow:
-    place, binding_id = decode_scope(scope), tx.context.random_id()
+    place, binding_id, now = decode_scope(scope), tx.context.random_id(), tx.now()
     row = BINDINGS.insert(
         tx,
         id=binding_id,
@@ -52,17 +52,17 @@ def add(tx: Transaction, project: str, scope: str, columns: dict[str, Any], acti
         project=project,
         activation=0,
         folded_ids=fold(binding_id, place.chat, place.topic, columns["creator"]),
-        created_at=tx.now(),
+        created_at=now,
         **columns,
     )
-    return activate(tx, row) if active else row
+    return activate(tx, row, now) if active else row
 
 
-def activate(tx: Transaction, row: BindingRow) -> BindingRow:
+def activate(tx: Transaction, row: BindingRow, now: int) -> BindingRow:
     """The caller holds the scope's lock and the binding's."""
     tx.change(_deactivate, row.scope)
     number = tx.value(_last_activation, row.scope) + 1
-    return BINDINGS.update(tx, row, active_in=row.scope, activation=number, activated_at=tx.now(), archived_at=None)
+    return BINDINGS.update(tx, row, active_in=row.scope, activation=number, activated_at=now, archived_at=None)
 
 
 def require_active(row: BindingRow) -> None:

@@ -6,15 +6,15 @@ from typing import Any
 
 from sqlalchemy import Executable, func
 
-from persistence.core.clock import optional_datetime, to_datetime
 from persistence.core.inputs import Id, flag, identifier, optional_identifier
 from persistence.core.paging import Page
 from persistence.core.revisions import check_revision, required, revise
-from persistence.core.scope import Kind, Scope, decode_scope, encode_scope
+from persistence.core.scope import Kind, Scope, encode_scope
 from persistence.core.statements import Statement, Str
 from persistence.core.transaction import Transaction
 from persistence.errors import InvalidInput, OwnershipConflict, StateConflict
 from persistence.routing import activation, side_topics
+from persistence.routing.binding_records import active_binding, binding_of
 from persistence.routing.filters import Filters, fold
 from persistence.routing.guards import changeable_project
 from persistence.routing.records import Binding
@@ -27,9 +27,7 @@ from persistence.routing.values import (
     TurnSettings,
     context_columns,
     feedback_columns,
-    feedback_of,
     settings_columns,
-    settings_of,
 )
 
 
@@ -62,8 +60,7 @@ class Bindings:
         return binding_of(activation.add(self._tx, alias, name, columns, activate))
 
     def active(self, scope: Scope) -> Binding | None:
-        row = BINDINGS.find(self._tx, active_in=encode_scope(scope))
-        return binding_of(row) if row else None
+        return active_binding(self._tx, scope)
 
     def get(self, binding_id: Id) -> Binding:
         return binding_of(BINDINGS.get(self._tx, id=identifier(binding_id, "binding_id")))
@@ -141,7 +138,7 @@ class Bindings:
         row = revise(tx, BINDINGS, row, context_columns(mode, anchor, row.kind), "context_revision")
         if row.active_in is None:
             lifecycle.resume_plans(tx, row)
-        return binding_of(activation.activate(tx, row))
+        return binding_of(activation.activate(tx, row, tx.now()))
 
     def deactivate(self, scope: Scope, binding_id: Id, *, strict: bool = True) -> Binding:
         """Leave the scope without an active binding, but only if this is that one."""
@@ -231,33 +228,6 @@ class Bindings:
 
 def _new_context(row: BindingRow, context: ContextMode, anchor: Anchor | None) -> dict[str, Any]:
     return {} if context == row.context == "catch_up" else context_columns(context, anchor, row.kind)
-
-
-def binding_of(row: BindingRow) -> Binding:
-    anchor = None
-    if row.anchor_at is not None:
-        anchor = Anchor.trusted({"message": row.anchor_message, "time": to_datetime(row.anchor_at)})
-    return Binding.trusted(
-        {
-            "id": row.id,
-            "scope": decode_scope(row.scope),
-            "project": row.project,
-            "creator": row.creator,
-            "thread": row.thread,
-            "run": row.run,
-            "active": row.active_in is not None,
-            "settings": settings_of(row.model, row.effort, row.tier),
-            "settings_revision": row.settings_revision,
-            "feedback": feedback_of(row.reaction_pulse, row.progress_card, row.completion_mention),
-            "feedback_revision": row.feedback_revision,
-            "context": row.context,
-            "anchor": anchor,
-            "context_revision": row.context_revision,
-            "created_at": to_datetime(row.created_at),
-            "activated_at": optional_datetime(row.activated_at),
-            "archived_at": optional_datetime(row.archived_at),
-        }
-    )
 
 
 @Statement

@@ -9,7 +9,7 @@ from persistence.core.counters import Counters
 from persistence.core.inputs import Id, checked, identifier, many, words
 from persistence.core.paging import Page
 from persistence.core.revisions import check_revision, required, revise
-from persistence.core.scope import Scope, decode_scope, encode_scope
+from persistence.core.scope import Scope
 from persistence.core.statements import Statement, Str
 from persistence.core.transaction import Transaction
 from persistence.errors import Conflict, InvalidInput, LimitExceeded
@@ -29,7 +29,7 @@ class Defaults:
 
     def resolve(self, scope: Scope, group_name: str | None = None) -> DefaultRule | None:
         """The chat's own rule, or else the first one whose text is in the group's name, whatever the case."""
-        place = decode_scope(encode_scope(scope))
+        place = checked(scope, Scope, "scope")
         name = "" if group_name is None or group_name == "" else words(group_name, "group_name").casefold()
         if rule := self.for_chat(place.app, place.chat):
             return rule

@@ -12,7 +12,7 @@ from persistence.core.revisions import check_revision
 from persistence.core.rows import M, Rows
 from persistence.core.transaction import Transaction
 from persistence.errors import Conflict, LimitExceeded, OwnershipConflict, StateConflict
-from persistence.routing.bindings import binding_of
+from persistence.routing.binding_records import binding_of
 from persistence.routing.guards import PROJECT_MOVES
 from persistence.routing.records import Binding, DeleteProof, SideTopic
 from persistence.routing.schedules.lifecycle import delete_plan, end_plan

@@ -5,7 +5,7 @@ from typing import Any
 from persistence.core.inputs import Id, checked, choice, identifier, words
 from persistence.core.paging import Page
 from persistence.core.revisions import check_revision, required, revise
-from persistence.core.scope import Scope, decode_scope, encode_scope
+from persistence.core.scope import Scope, encode_scope
 from persistence.core.transaction import Transaction
 from persistence.routing.filters import Filters
 from persistence.routing.records import Scene, SceneState
@@ -68,7 +68,7 @@ class Scenes:
         name = encode_scope(scope)
         SCOPES.try_insert(self._tx, name=name, kind=scope.kind)
         initial = {"state": "pending", **vars(SceneSettings()), **values}
-        return SCENES.try_insert(self._tx, scope=name, app=decode_scope(name).app, revision=1, **initial)
+        return SCENES.try_insert(self._tx, scope=name, app=scope.app, revision=1, **initial)
 
     def _record(self, row: SceneRow) -> Scene:
         names = {name: SCENES.try_open(self._tx, row, name) for name in ("user_name", "group_name")}

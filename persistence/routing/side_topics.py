@@ -6,9 +6,9 @@ from typing import Any
 
 from sqlalchemy import Executable
 
-from persistence.core.inputs import Id, flag, identifier, optional_identifier
+from persistence.core.inputs import Id, checked, flag, identifier, optional_identifier
 from persistence.core.paging import Page
-from persistence.core.scope import Scope, decode_scope, encode_scope
+from persistence.core.scope import Scope
 from persistence.core.statements import Statement, Str
 from persistence.core.states import Move, StateMachine
 from persistence.core.transaction import Transaction
@@ -39,7 +39,7 @@ class SideTopics:
 
     def reserve(self, scope: Scope, source: Id, *, parent: Id, creator: Id, needs_mention: bool = True) -> SideTopic:
         """Claim the one side topic that a message may start. `scope` gives the app and the chat."""
-        tx, place = self._tx, decode_scope(encode_scope(scope))
+        tx, place = self._tx, checked(scope, Scope, "scope")
         key = {"source": identifier(source, "source"), "app": place.app}
         details = {
             "chat": place.chat,
@@ -110,7 +110,7 @@ class SideTopics:
 
     def find(self, scope: Scope, *, topic: Id | None = None, root: Id | None = None) -> SideTopic | None:
         """The side topic that a message is in, ended or not. `topic` defaults to the scope's."""
-        place = decode_scope(encode_scope(scope))
+        place = checked(scope, Scope, "scope")
         ids = {"topic": optional_identifier(topic, "topic") or place.topic, "root": optional_identifier(root, "root")}
         rows = [
             row

@@ -9,7 +9,7 @@ from persistence.core.clock import optional_datetime
 from persistence.core.inputs import Id, checked, identifier
 from persistence.core.paging import Page
 from persistence.core.revisions import check_revision, required, revise
-from persistence.core.scope import KeyName, Scope, decode_scope, encode_scope
+from persistence.core.scope import KeyName, Scope
 from persistence.core.statements import Statement, extreme
 from persistence.core.transaction import Transaction
 from persistence.errors import InvalidInput, OwnershipConflict
@@ -135,10 +135,9 @@ def _live(row: PlanRow) -> PlanRow:
 def _place(target: Scope | Id) -> dict[str, Any]:
     if not isinstance(target, Scope):
         return {"binding": identifier(target, "target")}
-    scope = decode_scope(encode_scope(target))
-    if scope.topic is not None:
+    if target.topic is not None:
         raise InvalidInput("A run cannot open a topic in a topic. Give the chat's scope, or the topic's binding.")
-    return {"app": scope.app, "chat": scope.chat}
+    return {"app": target.app, "chat": target.chat}
 
 
 def _check_project(of_binding: str, details: PlanDetails) -> None:
