@@ -260,6 +260,7 @@ def upgrade() -> None:
         sa.Column("occurrences", sa.BigInteger(), nullable=False),
         sa.Column("state", Identifier, nullable=False),
         sa.Column("outcome", Identifier),
+        sa.Column("settlement", sa.BigInteger()),
         sa.Column("reason", Identifier),
         sa.Column("error", sa.LargeBinary()),
         sa.Column("message", Identifier),
@@ -274,13 +275,16 @@ def upgrade() -> None:
             "'starting_turn' OR state = 'handed_off' OR state = 'unknown' OR state = 'released'",
             name=op.f("ck_gw_runs_state"),
         ),
-        sa.CheckConstraint("(outcome IS NULL) = (brief IS NOT NULL)", name=op.f("ck_gw_runs_brief")),
+        sa.CheckConstraint(
+            "(outcome IS NULL) = (brief IS NOT NULL) AND (outcome IS NULL) = (settlement IS NULL)",
+            name=op.f("ck_gw_runs_settled"),
+        ),
         sa.ForeignKeyConstraint(["plan"], ["gw_plans.id"], name=op.f("fk_gw_runs_plan")),
         sa.PrimaryKeyConstraint("seq", name=op.f("pk_gw_runs")),
         sa.UniqueConstraint("id", name=op.f("uq_gw_runs_id")),
     )
     op.create_index("ix_gw_runs_binding", "gw_runs", ["binding", "seq"], **only("outcome IS NULL"))
-    op.create_index("ix_gw_runs_plan", "gw_runs", ["plan", "seq"])
+    op.create_index("ix_gw_runs_plan", "gw_runs", ["plan", "settlement"])
     op.create_index("ix_gw_runs_unsettled", "gw_runs", ["plan"], unique=True, **only("outcome IS NULL"))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import zip_longest
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from pydantic import model_validator
@@ -12,6 +13,8 @@ from persistence.errors import InvalidInput
 
 Kind = Literal["direct", "group", "topic"]
 _LONGEST_KEY = 2048
+_PARTS = "app", "chat", "kind", "topic"
+_parts = itemgetter(*_PARTS)
 
 
 class Scope(Value):
@@ -51,7 +54,7 @@ def encode_lane(lane: LaneName, what: str = "lane") -> str:
 def encode_scope(scope: Scope) -> str:
     if not isinstance(scope, Scope):
         raise InvalidInput(f"scope must be Scope(app=..., chat=..., kind=...), not {type(scope).__name__}.")
-    app, chat, kind, topic = scope.__dict__.values()
+    app, chat, kind, topic = _parts(scope.__dict__)
     name = f"@{len(app)}:{app} {len(chat)}:{chat} {len(kind)}:{kind}"
     return name if topic is None else f"{name} {len(topic)}:{topic}"
 
@@ -74,7 +77,7 @@ def decode_lane(name: str) -> Scope | str:
         length, _, rest = rest.partition(":")
         parts.append(rest[: int(length)])
         rest = rest[int(length) + 1 :]
-    return Scope.trusted(dict(zip_longest(("app", "chat", "kind", "topic"), parts)))
+    return Scope.trusted(dict(zip_longest(_PARTS, parts)))
 
 
 def decode_scope(name: str) -> Scope:

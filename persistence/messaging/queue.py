@@ -232,8 +232,6 @@ class Queue:
 def failure(
     error: str | BaseException, delay: timedelta | None = None, permanent: bool = False, sent: bool = True
 ) -> leases.Failure:
-    if not isinstance(error, str | BaseException):
-        raise InvalidInput(f"error must be a string or an exception, not {type(error).__name__}.")
     wait = None if delay is None else duration(delay, "retry_after", zero=True)
     return leases.Failure(payloads.encode(error_text(error)), wait, bool(permanent), bool(sent))
 

@@ -33,8 +33,9 @@ class Scenes:
             news = {}
         return self._record(SCENES.update(tx, row, **news, last_seen_at=max(now, row.last_seen_at or now)))
 
-    def get(self, scope: Scope) -> Scene:
-        return self._record(SCENES.get(self._tx, scope=encode_scope(scope)))
+    def find(self, scope: Scope) -> Scene | None:
+        row = SCENES.find(self._tx, scope=encode_scope(scope))
+        return self._record(row) if row else None
 
     def decide(self, scope: Scope, state: SceneState, *, expected_revision: int | None = None) -> Scene:
         """Allow or deny a chat, also one that has not been seen. Such a one is at revision 0."""

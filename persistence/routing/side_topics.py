@@ -119,7 +119,7 @@ class SideTopics:
         ]
         if not rows:
             return None
-        if rows[0].id != rows[-1].id or (ids["topic"] and rows[0].topic not in (None, ids["topic"])):
+        if any(value and getattr(row, name) not in (None, value) for row in rows for name, value in ids.items()):
             raise Conflict("The message's topic and root do not name the same side topic. Do not route it.")
         return SideTopic.of(rows[0])
 

@@ -1,9 +1,10 @@
 """What callers give the routing repositories, and the columns that hold it."""
 
+from datetime import datetime
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, AwareDatetime, Field, StrictBool
+from pydantic import BeforeValidator, Field, StrictBool, ValidationInfo
 
 from persistence.core.clock import instant, to_datetime
 from persistence.core.inputs import LARGEST_NUMBER, IdField, Value, checked, choice
@@ -11,7 +12,16 @@ from persistence.core.records import RowRecord
 from persistence.errors import InvalidInput
 
 ContextMode = Literal["current_only", "catch_up"]
-Instant = Annotated[AwareDatetime, AfterValidator(lambda time: to_datetime(instant(time, "The time")))]
+
+
+def _instant(value: Any, info: ValidationInfo) -> datetime:
+    # Pydantic's own parsing would take any number for a Unix time.
+    return to_datetime(
+        instant(datetime.fromisoformat(value) if isinstance(value, str) else value, str(info.field_name))
+    )
+
+
+Instant = Annotated[datetime, BeforeValidator(_instant)]
 
 
 class TurnSettings(Value):

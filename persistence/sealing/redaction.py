@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from persistence.errors import LimitExceeded
+from persistence.errors import InvalidInput, LimitExceeded
 
 MASK = "[redacted]"
 _ERROR_LENGTH = 500
@@ -47,6 +47,8 @@ def error_text(error: str | BaseException) -> str:
     """What is stored of an error. It is masked before it is cut, since half a token may not be recognised."""
     if isinstance(error, BaseException):
         error = f"{type(error).__name__}: {_message(error)}".removesuffix(": ")
+    elif not isinstance(error, str):
+        raise InvalidInput(f"error must be a string or an exception, not {type(error).__name__}.")
     return _mask(error)[:_ERROR_LENGTH]
 
 

@@ -1,17 +1,18 @@
 """factory-boy factories. Those of stored records go through the repositories: `BindingFactory(uow=uow)`."""
 
+from contextlib import suppress
 from datetime import UTC, datetime, time
 from typing import Any, TypeVar
 
 from factory.base import Factory
-from factory.declarations import LazyAttribute, SelfAttribute, Sequence, SubFactory
+from factory.declarations import LazyAttribute, Maybe, SelfAttribute, Sequence, SubFactory
 
 from persistence.core.scope import Scope
-from persistence.errors import InvalidInput
+from persistence.errors import InvalidInput, NotFound
 from persistence.routing.records import Binding, DefaultRule, Project, Route, Scene, SceneState, SideTopic
 from persistence.routing.schedules.records import Plan, PlanDetails, Run
 from persistence.routing.schedules.recurrence import Daily
-from persistence.routing.values import Anchor, Default, TurnSettings
+from persistence.routing.values import Anchor, Default, SceneSettings, TurnSettings
 from persistence.unit_of_work import UnitOfWork
 
 T = TypeVar("T")
@@ -77,6 +78,8 @@ class _Stored(Factory[T]):
 
 
 class ProjectFactory(_Stored[Project]):
+    """An alias that is in use gives that project."""
+
     class Meta:
         model = Project
 
@@ -85,6 +88,8 @@ class ProjectFactory(_Stored[Project]):
 
     @staticmethod
     def store(uow: UnitOfWork, **fields: Any) -> Project:
+        with suppress(NotFound):
+            return uow.projects.get(fields["alias"])
         return uow.projects.register(**fields)
 
 
@@ -94,10 +99,11 @@ class SceneFactory(_Stored[Scene]):
 
     scope = SubFactory(ScopeFactory)
     state = "allowed"
+    settings = SceneSettings()
 
     @staticmethod
-    def store(uow: UnitOfWork, scope: Scope, state: SceneState, **fields: Any) -> Scene:
-        uow.scenes.see(scope, **fields)
+    def store(uow: UnitOfWork, scope: Scope, state: SceneState, settings: SceneSettings, **fields: Any) -> Scene:
+        uow.scenes.configure(scope, settings, expected_revision=uow.scenes.see(scope, **fields).revision)
         return uow.scenes.decide(scope, state)
 
 
@@ -171,7 +177,7 @@ class PlanFactory(_Stored[Plan]):
         model = Plan
 
     target = SubFactory(ScopeFactory)
-    project = None
+    project = Maybe(LazyAttribute(lambda plan: isinstance(plan.target, Scope)), _stored(ProjectFactory), None)
     creator = "user"
     name = _numbered("plan")
     instructions = "Report on yesterday."
@@ -182,9 +188,8 @@ class PlanFactory(_Stored[Plan]):
         uow: UnitOfWork, target: Scope | Binding | str, project: Project | str | None, creator: str, **fields: Any
     ) -> Plan:
         place = target if isinstance(target, Scope) else _id(target)
-        if project is None:
-            project = ProjectFactory.create(uow=uow) if isinstance(place, Scope) else uow.bindings.get(place).project
-        return uow.plans.create(PlanDetails(project=_id(project), **fields), target=place, creator=creator)
+        alias = uow.bindings.get(str(place)).project if project is None else _id(project)
+        return uow.plans.create(PlanDetails(project=alias, **fields), target=place, creator=creator)
 
 
 class RunFactory(_Stored[Run]):

@@ -131,7 +131,10 @@ def test_a_populated_database_upgrades_from_every_revision(db, revision, raw, op
         if revision >= "0002":
             binding, [run] = uow.bindings.active(GROUP), uow.runs.page().items
             assert (binding.thread, binding.anchor.message, uow.projects.get(binding.project).cwd) == ("t", "m", "/p")
-            assert (uow.scenes.get(GROUP).group_name, uow.defaults.resolve(GROUP, "OPS").name_contains) == ("Ops", "op")
+            assert (uow.scenes.find(GROUP).group_name, uow.defaults.resolve(GROUP, "OPS").name_contains) == (
+                "Ops",
+                "op",
+            )
             assert (uow.routes.find("s").scope, uow.accounts.find("a").last_session) == (GROUP, "s")
             assert (uow.side_topics.find(GROUP, root="r").parent, run.instructions) == (binding.id, "Report.")
             assert uow.plans.get(run.plan).details.recurrence.days == ("mon",)

@@ -181,7 +181,7 @@ def test_the_anchor_advances_survives_edits_and_is_new_on_each_activation(create
         bindings.set_context(key, "catch_up", expected_revision=4)
 
 
-@pytest.mark.parametrize("time", [datetime(1970, 1, 1, tzinfo=UTC), datetime(2030, 1, 1), None])
+@pytest.mark.parametrize("time", [datetime(1970, 1, 1, tzinfo=UTC), datetime(2030, 1, 1), None, 5, "2020"])
 def test_an_anchor_needs_a_positive_aware_time(time):
     with pytest.raises(errors.InvalidInput):
         Anchor(message=1, time=time)

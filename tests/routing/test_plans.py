@@ -34,7 +34,8 @@ def history(runs):
 
 
 def test_a_plan_comes_back_as_it_was_given(plans, plan, details, make, clock):
-    assert (plan.details, plan.app, plan.chat, plan.binding, plan.state) == (details, "bot1", "-7", None, "active")
+    assert (plan.app, plan.chat, plan.binding, plan.state) == ("bot1", "-7", None, "active")
+    assert plan.details == details.replace(recurrence=EVERY_5.replace(start=plan.next_at))
     assert (plans.get(plan.id), plan.next_at, plans.next_due()) == (plan, clock() + 5 * MINUTE, plan.next_at)
     other = make(PlanFactory, target=make(BindingFactory))
     assert (everything(plans.page), plans.page(project="p", chat=-7).items) == ([other, plan], [plan])
@@ -179,6 +180,34 @@ def test_a_pause_skips_its_occurrences_and_an_edit_records_the_overdue(plans, ru
     assert history(plan) == [("missed", 2)]
 
 
+def test_a_new_end_keeps_the_rhythm_and_an_occurrence_that_is_just_due(plans, runs, plan, details, clock):
+    for revision, wait in enumerate((4 * MINUTE, MINUTE + SECOND), 1):
+        clock.advance(wait)
+        longer = details.replace(recurrence=EVERY_5.replace(until=clock() + DAY))
+        assert plans.update(plan.id, longer, expected_revision=revision).next_at == plan.next_at
+    assert [run.due_at for run in runs.claim_due()] == [plan.next_at]
+
+
+def test_a_plan_is_not_resumed_or_moved_to_where_it_cannot_run(plans, make, clock):
+    plan = make(PlanFactory, recurrence=Once.of(clock() + MINUTE), paused=True)
+    clock.advance(DAY)
+    with pytest.raises(errors.InvalidInput, match="no occurrence"):
+        plans.update(plan.id, plan.details.replace(paused=False), expected_revision=1)
+    with pytest.raises(errors.StateConflict):
+        plans.update(
+            plan.id, plan.details.replace(project=make(ProjectFactory, enabled=False).alias), expected_revision=1
+        )
+
+
+def test_a_damaged_recurrence_blocks_no_binding_and_can_be_replaced(plans, bindings, make, raw, clock):
+    binding = make(BindingFactory, activate=False)
+    plan = make(PlanFactory, target=binding)
+    raw("UPDATE gw_plans SET recurrence = 'lost'")
+    clock.advance(DAY)
+    assert bindings.activate(binding.scope, binding.id).active
+    assert plans.update(plan.id, plan.details, expected_revision=1).details == plan.details
+
+
 def test_reactivating_a_binding_resumes_its_plans_without_the_overdue(bindings, plans, runs, make, history, clock):
     binding = make(BindingFactory)
     plan = make(PlanFactory, target=binding, recurrence=EVERY_5)
@@ -226,5 +255,5 @@ def test_the_newest_100_settled_runs_are_kept(store, plans, runs, plan, make):
     refused = store.run(lambda uow: [uow.plans.run_now(plan.id) for _ in range(103)])
     assert runs.page(plan=plan.id, settled=True, limit=100).items == refused[:2:-1]
     assert (len(everything(runs.page)), runs.page(settled=False).items, runs.get(other.id)) == (102, [unsettled], other)
-    runs.release(unsettled.id), runs.release(plans.run_now(plan.id).id)
-    assert len(everything(runs.page, plan=plan.id)) == 100
+    stuck = runs.release(unsettled.id)
+    assert everything(runs.page, plan=plan.id) == [*refused[:3:-1], stuck]

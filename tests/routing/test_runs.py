@@ -8,7 +8,7 @@ from sqlalchemy.exc import IntegrityError
 
 from persistence import Feedback, errors
 from persistence.testing.factories import BindingFactory, PlanFactory, RunFactory, SideTopicFactory, TurnSettingsFactory
-from tests.helpers import GROUP, MINUTE, run_python
+from tests.helpers import GROUP, MINUTE, ids, run_python
 
 TOPIC = GROUP.replace(kind="topic", topic="t")
 PHASES = ["claimed", "publishing_topic", "binding_ready", "starting_turn", "handed_off"]
@@ -45,10 +45,10 @@ def test_a_run_makes_its_binding_and_its_turns_end_releases_it(runs, bindings, p
     assert (binding.id, binding.run, binding.project, binding.creator) == (run.binding, run.id, plan.project, "user")
     assert (binding.settings, binding.feedback) == (plan.details.settings, plan.details.feedback)
     assert (run.message, run.topic, run.turn, runs.hand_off(run.id, "turn")) == ("m", "t", "turn", run)
-    assert runs.turn_ended(binding.id, "another") is runs.turn_ended("another", "turn") is None
-    ended = runs.turn_ended(binding.id, "turn")
+    assert runs.turn_ended(binding.id, "another") == runs.turn_ended("another", "turn") == []
+    [ended] = runs.turn_ended(binding.id, "turn")
     assert (ended.phase, ended.outcome, ended.instructions, ended) == ("released", "finished", None, runs.get(run.id))
-    assert (runs.turn_ended(binding.id, "turn"), raw("SELECT brief FROM gw_runs")) == (None, [(None,)])
+    assert (runs.turn_ended(binding.id, "turn"), raw("SELECT brief FROM gw_runs")) == ([], [(None,)])
     assert plans.run_now(plan.id).phase == "claimed"
 
 
@@ -132,7 +132,7 @@ def test_the_first_turn_starts_only_on_that_binding_active_and_without_a_thread(
 
 def test_an_end_before_the_hand_off_releases_the_run(runs, reach):
     run = reach("starting_turn")
-    ended = runs.turn_ended(run.binding, "turn")
+    [ended] = runs.turn_ended(run.binding, "turn")
     assert (ended.outcome, ended.turn, runs.hand_off(run.id, "turn")) == ("finished", "turn", ended)
 
 
@@ -142,8 +142,27 @@ def test_on_a_shared_binding_only_the_runs_own_turn_releases_it(runs, make, turn
     with pytest.raises(errors.StateConflict):
         runs.begin_publishing(run.id)
     runs.start_turn(run.id, run.binding)
-    assert [runs.turn_ended(run.binding, ended) for ended in ("first", "second", "third")] == [None] * 3
+    assert [runs.turn_ended(run.binding, ended) for ended in ("first", "second", "third")] == [[]] * 3
     assert runs.hand_off(run.id, turn).phase == phase
+
+
+def test_one_turn_may_serve_two_runs_and_a_late_hand_off_ends_the_doubt(runs, make):
+    binding = make(BindingFactory)
+    made = [runs.start_turn(make(RunFactory, plan__target=binding).id, binding.id) for _ in range(2)]
+    runs.recover()
+    assert [runs.hand_off(run.id, "turn").phase for run in made] == ["handed_off"] * 2
+    assert ids(runs.turn_ended(binding.id, "turn")) == ids(made)
+
+
+def test_no_effect_begins_for_a_project_that_is_disabled(runs, projects, make):
+    own, visiting = (
+        make(RunFactory, plan__project__alias="p"),
+        make(RunFactory, plan__target=make(BindingFactory, project__alias="p")),
+    )
+    projects.update("p", enabled=False, expected_revision=1)
+    for step in (lambda: runs.begin_publishing(own.id), lambda: runs.start_turn(visiting.id, visiting.binding)):
+        with pytest.raises(errors.StateConflict, match="disabled"):
+            step()
 
 
 def test_a_run_keeps_what_its_plan_said_when_it_was_claimed(runs, plans, bindings, plan, reach):
@@ -192,9 +211,11 @@ def test_a_scheduler_killed_while_publishing_blocks_its_plan_until_someone_settl
     run_python(code, db, keyring, run.id, status=-signal.SIGKILL)
     assert (runs.recover(), runs.recover(), plans.run_now(plan.id).reason) == (1, 0, "run_unsettled")
     assert runs.record_topic(run.id, message="found", topic="t").phase == "unknown"
-    for step in (runs.begin_publishing, runs.bind):
+    for step in (runs.begin_publishing, runs.bind, partial(runs.hand_off, turn="t")):
         with pytest.raises(errors.StateConflict):
             step(run.id)
+    with pytest.raises(errors.InvalidInput):
+        runs.release(run.id, error=401)
     settled = runs.release(run.id, error="401 with Bearer abc.def")
     assert (settled.outcome, settled.error, runs.release(run.id)) == ("settled", "401 with Bearer [redacted]", settled)
     assert plans.run_now(plan.id).phase == "claimed"
@@ -203,7 +224,7 @@ def test_a_scheduler_killed_while_publishing_blocks_its_plan_until_someone_settl
 @pytest.mark.parametrize(
     "damage",
     [
-        "UPDATE gw_runs SET state = 'claimed', outcome = NULL, brief = (SELECT brief FROM gw_plans)",
+        "UPDATE gw_runs SET state = 'claimed', outcome = NULL, settlement = NULL, brief = (SELECT brief FROM gw_plans)",
         "UPDATE gw_runs SET state = 'released'",
         "UPDATE gw_plans SET binding = 'too'",
         "UPDATE gw_plans SET state = 'deleted', next_at = NULL",

@@ -10,8 +10,7 @@ from tests.helpers import CHAT, DAY, GROUP, MINUTE, everything
 
 
 def test_an_unknown_chat_starts_pending_and_seeing_it_again_keeps_what_was_decided(scenes, clock):
-    with pytest.raises(errors.NotFound):
-        scenes.get(GROUP)
+    assert scenes.find(GROUP) is None
     scene = scenes.see(GROUP, platform="telegram", user_name="Zoë \ud83d", group_name="Ops\0")
     assert (scene.scope, scene.state, scene.settings, scene.last_seen_at) == (
         GROUP,
@@ -25,7 +24,7 @@ def test_an_unknown_chat_starts_pending_and_seeing_it_again_keeps_what_was_decid
     assert (scene.platform, scene.user_name, scene.group_name) == ("telegram", "Zoë \ud83d", "Operations")
     assert (scene.state, scene.revision, scene.last_seen_at) == ("allowed", allowed.revision, clock())
     clock.advance(-DAY)
-    assert scenes.see(GROUP) == scene == scenes.get(GROUP)
+    assert scenes.see(GROUP) == scene == scenes.find(GROUP)
 
 
 def test_a_scene_is_edited_under_its_revision(scenes):
@@ -39,7 +38,7 @@ def test_a_scene_is_edited_under_its_revision(scenes):
     assert scenes.configure(CHAT, settings, expected_revision=2).revision == 2
     with pytest.raises(errors.RevisionConflict):
         scenes.configure(CHAT, SceneSettings(), expected_revision=1)
-    assert scenes.get(CHAT).settings == settings
+    assert scenes.find(CHAT).settings == settings
 
 
 def test_bad_scenes_are_refused(scenes):
@@ -50,7 +49,7 @@ def test_bad_scenes_are_refused(scenes):
         lambda: scenes.configure(CHAT, SceneSettings(), expected_revision=None),
         lambda: scenes.decide(CHAT, "maybe"),
         lambda: scenes.see(42),
-        lambda: scenes.see(CHAT.model_copy(update={"kind": "topic"})),
+        lambda: CHAT.model_copy(update={"kind": "topic"}),
         lambda: scenes.see(CHAT, user_name=7),
     ):
         with pytest.raises(errors.InvalidInput):

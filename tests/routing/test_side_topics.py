@@ -98,8 +98,8 @@ def test_a_message_finds_its_side_topic_by_topic_or_root(side_topics, new):
     find = partial(side_topics.find, GROUP)
     assert find(topic="t1").id == find(root="r1").id == find(topic="t1", root="r1").id == first
     assert side_topics.find(Scope(app="bot1", chat=-7, kind="topic", topic="t2")).id == second
-    assert (find(topic="t3", root="r3").id, find(topic="t2", root="a reply").id) == (rooted, second)
+    assert find(topic="t3", root="r3").id == rooted
     assert find() is find(topic="r1") is side_topics.find(CHAT, topic="t1") is None
-    for topic in ("t2", "t9"):
+    for topic, root in ("t2", "r1"), ("t9", "r1"), ("t1", "r9"), ("t1", "r3"):
         with pytest.raises(errors.Conflict):
-            find(topic=topic, root="r1")
+            find(topic=topic, root=root)

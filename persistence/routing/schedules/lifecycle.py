@@ -3,17 +3,18 @@
 Each plan or run that is passed in is locked.
 """
 
+from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import Executable
+from sqlalchemy import Executable, func, select
 
 from persistence.core.clock import instant, to_datetime
 from persistence.core.retention import beyond_cap, deleting
 from persistence.core.revisions import revise
-from persistence.core.statements import Statement, Str
+from persistence.core.statements import Statement, Str, extreme
 from persistence.core.states import Move, StateMachine
 from persistence.core.transaction import Transaction
-from persistence.errors import OwnershipConflict
+from persistence.errors import OwnershipConflict, Unreadable
 from persistence.routing.schedules.records import Outcome, Reason
 from persistence.routing.schedules.recurrence import Schedule, recurrence_of
 from persistence.routing.schedules.tables import PLANS, RUNS, UNSETTLED, PlanRow, RunRow
@@ -31,7 +32,7 @@ RUN_MOVES = StateMachine(
         "start": Move("claimed", "binding_ready", to="starting_turn"),
         "record the topic of": Move("publishing_topic", "unknown"),
         "bind": Move("publishing_topic", to="binding_ready"),
-        "hand off": Move("starting_turn", to="handed_off"),
+        "hand off": Move("starting_turn", "unknown", "handed_off", to="handed_off"),
         "doubt": Move("publishing_topic", "starting_turn", to="unknown"),
         "release": Move(
             *("claimed", "publishing_topic", "binding_ready", "starting_turn", "handed_off", "unknown", "released"),
@@ -57,6 +58,11 @@ def move_on(tx: Transaction, plan: PlanRow, now: int, may_run: bool) -> tuple[Pl
     if missed := number - in_time:
         _add_settled(tx, plan, plan.next_at, outcome="missed", occurrences=missed)
     return PLANS.update(tx, plan, next_at=next_after(schedule, latest), through_at=latest), latest if in_time else None
+
+
+def miss_overdue(tx: Transaction, plan: PlanRow) -> None:
+    with suppress(Unreadable):  # Nothing can be counted, but the plan must stay open to repair.
+        move_on(tx, plan, tx.now(), may_run=False)
 
 
 def add_run(tx: Transaction, plan: PlanRow, brief: object, due_at: int, manual: bool = False) -> RunRow:
@@ -93,7 +99,7 @@ def _add(tx: Transaction, plan: PlanRow, due_at: int, **values: Any) -> RunRow:
 
 
 def _add_settled(tx: Transaction, plan: PlanRow, due_at: int, **values: Any) -> RunRow:
-    run = _add(tx, plan, due_at, state="released", **values)
+    run = _add(tx, plan, due_at, state="released", settlement=tx.value(_next_settlement, plan.id), **values)
     tx.change(_trim, plan.id)
     return run
 
@@ -105,7 +111,8 @@ def move(tx: Transaction, run: RunRow, verb: str, **values: Any) -> RunRow:
 def release(
     tx: Transaction, run: RunRow, outcome: Outcome, reason: Reason | None = None, error: str | None = None
 ) -> RunRow:
-    run = move(tx, run, "release", outcome=outcome, reason=reason, error=error, brief=None, ended_turns=None)
+    ending = {"outcome": outcome, "reason": reason, "error": error, "settlement": tx.value(_next_settlement, run.plan)}
+    run = move(tx, run, "release", **ending, brief=None, ended_turns=None)
     tx.change(_trim, run.plan)
     return run
 
@@ -123,7 +130,7 @@ def delete_plan(tx: Transaction, plan: PlanRow) -> PlanRow:
 def resume_plans(tx: Transaction, binding: BindingRow) -> None:
     """What came due while the binding was inactive must not run now."""
     for plan in PLANS.all(tx, "exclusive", binding=binding.id):
-        move_on(tx, plan, tx.now(), may_run=False)
+        miss_overdue(tx, plan)
 
 
 def binding_archived(tx: Transaction, binding: BindingRow) -> None:
@@ -166,6 +173,11 @@ def _lock_unsettled(binding: Str) -> Executable:
 
 
 @Statement
+def _next_settlement(plan: Str) -> Executable:
+    return select(func.coalesce(extreme(RunRow.settlement, RunRow.plan == plan, last=True), 0) + 1)
+
+
+@Statement
 def _trim(plan: Str) -> Executable:
-    excess = beyond_cap([RunRow.seq], _KEPT_RUNS, RunRow.plan == plan, ~UNSETTLED)
-    return deleting(RunRow, _KEPT_RUNS, *excess, order_by=RunRow.seq).where(RunRow.plan == plan)
+    excess = beyond_cap([RunRow.settlement], _KEPT_RUNS, RunRow.plan == plan, RunRow.settlement.is_not(None))
+    return deleting(RunRow, _KEPT_RUNS, *excess, order_by=RunRow.settlement).where(RunRow.plan == plan)

@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import Executable, select
 
-from persistence.core.clock import optional_datetime
+from persistence.core.clock import optional_datetime, to_datetime
 from persistence.core.inputs import Id, checked, identifier
 from persistence.core.paging import Page
 from persistence.core.revisions import check_revision, required, revise
@@ -14,9 +14,9 @@ from persistence.core.statements import Statement, extreme
 from persistence.core.transaction import Transaction
 from persistence.errors import InvalidInput, OwnershipConflict
 from persistence.routing.filters import Filters
-from persistence.routing.guards import changeable_project, enabled_project
+from persistence.routing.guards import PROJECT_MOVES, changeable_project, enabled_project
 from persistence.routing.schedules import lifecycle
-from persistence.routing.schedules.lifecycle import PLAN_MOVES
+from persistence.routing.schedules.lifecycle import PLAN_MOVES, next_after
 from persistence.routing.schedules.records import Plan, PlanDetails, Run, plan_columns, plan_of, run_of
 from persistence.routing.schedules.requests import once
 from persistence.routing.schedules.tables import PLANS, RUNS, PlanRow
@@ -42,8 +42,7 @@ class Plans:
                 binding = BINDINGS.get(tx, "exclusive", id=place["binding"])
                 _check_project(binding.project, details)
                 place["app"] = binding.app
-            now = tx.now()
-            values = {**place, **columns, "next_at": _first(details, now), "created_at": now}
+            values = {**place, **columns, **_timing(details, tx.now()), "created_at": tx.now()}
             return PLANS.insert(tx, id=tx.context.random_id(), creator=creator, revision=1, **values).id
 
         return self._result(once(tx, request_id, ["create", columns, place, creator], change))
@@ -56,19 +55,17 @@ class Plans:
         columns, expected = plan_columns(details), required(expected_revision)
 
         def change() -> str:
-            changeable_project(tx, details.project)
+            project = changeable_project(tx, details.project)
             row = self._lock(key, expected)
             PLAN_MOVES.check("update", row.state)
             if row.binding is not None:
                 _check_project(row.project, details)
-            if not PLANS.differs(tx, row, {name: columns[name] for name in ("recurrence", "state")}):
-                return revise(tx, PLANS, row, columns).id
-            PLANS.try_open(tx, row, "brief")  # So that a missing key shows before the write.
-            now = tx.now()
-            since = now if row.through_at is None else max(now, row.through_at)
-            next_at = _first(details, since, may_be_over=row.recurrence == columns["recurrence"])
-            row, _ = lifecycle.move_on(tx, row, now, may_run=False)
-            return revise(tx, PLANS, row, {**columns, "next_at": next_at}).id
+            if row.project != project.alias:
+                PROJECT_MOVES.check("start work in", project.state)
+            timing = _timing(details, tx.now(), row, plan_of(tx, row).details)
+            if timing["next_at"] != row.next_at:
+                lifecycle.miss_overdue(tx, row)
+            return revise(tx, PLANS, row, columns | timing).id
 
         return self._result(once(tx, request_id, ["update", key, columns, expected], change))
 
@@ -145,13 +142,25 @@ def _check_project(of_binding: str, details: PlanDetails) -> None:
         raise OwnershipConflict(f"The plan's binding is in the project {of_binding!r}, so the plan must be too.")
 
 
-def _first(details: PlanDetails, since: int, may_be_over: bool = False) -> int | None:
-    first = lifecycle.next_after(details.recurrence, since)
-    if first is None and not may_be_over:
-        raise InvalidInput(
-            "The recurrence has no occurrence left: it lies in the past, or at a local time that does not exist."
-        )
-    return None if details.paused else first
+def _timing(
+    details: PlanDetails, now: int, row: PlanRow | None = None, before: PlanDetails | None = None
+) -> dict[str, Any]:
+    """The recurrence as it is stored, and when it is next due."""
+    since = now if row is None or row.through_at is None else max(now, row.through_at)
+    recurrence = details.recurrence.pinned(to_datetime(since), before.recurrence if before else None)
+    due = row.next_at if row else None
+    if details.paused:
+        due = None
+    elif before is None or before.paused or before.recurrence != recurrence:
+        # An occurrence that is just due stays so, if the new recurrence has it too.
+        if due is None or due > now or next_after(recurrence, due - 1) != due:
+            due = next_after(recurrence, since)
+        if due is None:
+            raise InvalidInput(
+                f"The recurrence has no occurrence after {to_datetime(since)}, which is now or the plan's last one. "
+                "Check its dates, and that its local time exists."
+            )
+    return {"recurrence": recurrence.model_dump_json(), "next_at": due}
 
 
 @Statement

@@ -11,7 +11,7 @@ from itertools import count, takewhile
 from typing import Annotated, Literal, Self, get_args
 from zoneinfo import ZoneInfo
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from persistence.core.clock import instant, to_datetime
 from persistence.core.inputs import Value
@@ -40,7 +40,9 @@ def _wall_clock(at: time) -> time:
     return at.replace(fold=0)
 
 
-Zone = Annotated[str, AfterValidator(_zone)]
+Zone = Annotated[
+    str, BeforeValidator(lambda zone: zone.key if isinstance(zone, ZoneInfo) else zone), AfterValidator(_zone)
+]
 
 
 class Schedule(Value):
@@ -51,7 +53,9 @@ class Schedule(Value):
 
     def after(self, moment: datetime) -> Iterator[datetime]:
         """The occurrences after a moment, in UTC."""
-        moment = to_datetime(instant(moment, "moment"))
+        return self._after(to_datetime(instant(moment, "moment")))
+
+    def _after(self, moment: datetime) -> Iterator[datetime]:
         with suppress(OverflowError):  # The calendar has ended.
             later = (one for one in self._from(moment) if one > moment)
             yield from takewhile(lambda one: self.until is None or one <= self.until, later)
@@ -62,6 +66,10 @@ class Schedule(Value):
         for latest in takewhile(lambda one: one <= now, self.after(first)):  # noqa: B007
             number += 1
         return number, latest
+
+    def pinned(self, now: datetime, before: "Schedule | None") -> Self:
+        """As it is stored in place of an earlier one: with nothing that depends on when it is asked."""
+        return self
 
     @abstractmethod
     def _from(self, moment: datetime) -> Iterator[datetime]:
@@ -122,6 +130,10 @@ class Every(Schedule):
     def _from(self, moment: datetime) -> Iterator[datetime]:
         start, step = self.start or moment, timedelta(minutes=self.minutes)
         return (start + step * number for number in count(max(0, (moment - start) // step)))
+
+    def pinned(self, now: datetime, before: Schedule | None) -> Self:
+        kept = before.start if isinstance(before, Every) and before.minutes == self.minutes else None
+        return self.replace(start=self.start or kept or next(self.after(now), now))
 
     def overdue(self, first: datetime, now: datetime) -> tuple[int, datetime]:
         step = timedelta(minutes=self.minutes)

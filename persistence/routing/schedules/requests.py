@@ -5,7 +5,7 @@ from datetime import timedelta
 from hashlib import sha256
 
 from persistence.core import payloads
-from persistence.core.scope import KeyName
+from persistence.core.scope import KeyName, encode_key
 from persistence.core.transaction import Transaction
 from persistence.errors import Conflict
 from persistence.messaging.dedup import Dedup
@@ -19,6 +19,7 @@ def once(tx: Transaction, request_id: KeyName | None, content: list[object], cha
     """Make the change unless this request has made it. Returns the id of what it made or changed."""
     if request_id is None:
         return change()
+    encode_key(request_id, "request_id")  # So that an error names the argument.
     seen, digest = Dedup(tx, DedupPolicy()), sha256(payloads.encode(content)).hexdigest()
     with tx.savepoint():  # A change that is refused leaves the request id unused.
         while not seen.first_seen(request_id, _LIFETIME, namespace=_NAMESPACE):

@@ -54,10 +54,12 @@ class Runs:
 
     def begin_publishing(self, run_id: Id) -> Run:
         """Commit this before the topic's first message is sent. Only one caller ever passes."""
-        row = self._lock(run_id)
+        tx = self._tx
+        row = RUNS.get(tx, id=identifier(run_id, "run_id"))
         if row.chat is None:
             raise StateConflict("This run's target is a binding, so it has no topic to publish. Start its turn.")
-        return run_of(self._tx, lifecycle.move(self._tx, row, "publish"))
+        enabled_project(tx, row.project)
+        return run_of(tx, lifecycle.move(tx, self._lock(run_id), "publish"))
 
     def record_topic(self, run_id: Id, *, message: Id | None = None, topic: Id | None = None) -> Run:
         """The ids that the platform gave. Each is written once."""
@@ -106,9 +108,7 @@ class Runs:
         tx, key, turn = self._tx, identifier(binding_id, "binding_id"), optional_identifier(turn, "turn")
         row = RUNS.get(tx, id=identifier(run_id, "run_id"))
         RUN_MOVES.check("start", row.state)
-        if row.binding is None:
-            raise StateConflict("The run has no binding yet. Publish its topic and bind it first.")
-        if row.binding != key:
+        if _bound(row).binding != key:
             raise OwnershipConflict(f"The run's turn belongs on the binding {row.binding!r}. Start it there.")
         enabled_project(tx, row.project)
         binding = BINDINGS.get(tx, "exclusive", id=key)
@@ -123,28 +123,27 @@ class Runs:
     def hand_off(self, run_id: Id, turn: Id) -> Run:
         """The agent has accepted the turn. If that has ended already, the run is released. It can be repeated."""
         tx, row, turn = self._tx, self._lock(run_id), identifier(turn, "turn")
-        if row.turn is None:
+        if row.outcome != "finished":
             RUN_MOVES.check("hand off", row.state)
-        row = RUNS.write_once(tx, row, "turn", turn)
+        row = RUNS.write_once(tx, _bound(row), "turn", turn)
         if turn in json.loads(row.ended_turns or "[]"):
             row = lifecycle.release(tx, row, "finished")
-        elif row.state not in ("handed_off", "released"):
+        elif row.outcome is None:
             row = lifecycle.move(tx, row, "hand off", ended_turns=None)
         return run_of(tx, row)
 
-    def turn_ended(self, binding_id: Id, turn: Id) -> Run | None:
-        """Call it at the end of any turn. Returns the run that this released."""
-        tx, turn = self._tx, identifier(turn, "turn")
+    def turn_ended(self, binding_id: Id, turn: Id) -> list[Run]:
+        """Call it at the end of any turn. Returns the runs that this released."""
+        tx, turn, released = self._tx, identifier(turn, "turn"), []
         for row in lifecycle.unsettled_runs(tx, identifier(binding_id, "binding_id")):
             if row.turn is None and row.state in ("starting_turn", "unknown"):
                 if row.chat is not None:  # The binding is reserved, so the turn can only be this run's.
                     row = RUNS.update(tx, row, turn=turn)
-                else:
-                    ended = [*json.loads(row.ended_turns or "[]"), turn][:_MOST_ENDED_TURNS]
-                    RUNS.update(tx, row, ended_turns=json.dumps(ended))
+                elif turn not in (ended := json.loads(row.ended_turns or "[]")):
+                    RUNS.update(tx, row, ended_turns=json.dumps([*ended, turn][-_MOST_ENDED_TURNS:]))
             if row.turn == turn:
-                return run_of(tx, lifecycle.release(tx, row, "finished"))
-        return None
+                released.append(run_of(tx, lifecycle.release(tx, row, "finished")))
+        return released
 
     def release(self, run_id: Id, *, error: str | BaseException | None = None) -> Run:
         """Settle a run in any phase, so that its plan can run again. It can be repeated."""
@@ -179,6 +178,12 @@ class Runs:
         row = RUNS.get(self._tx, "exclusive", id=identifier(run_id, "run_id"))
         RUNS.try_open(self._tx, row, "brief")  # So that a missing key shows before the write.
         return row
+
+
+def _bound(row: RunRow) -> RunRow:
+    if row.binding is None:
+        raise StateConflict("The run has no binding yet. Publish its topic and bind it first.")
+    return row
 
 
 def _abandon(tx: Transaction, app: str | None, idle_since: int, limit: int) -> int:

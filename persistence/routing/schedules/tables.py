@@ -62,8 +62,10 @@ class RunRow(Base):
             "released",
         ),
         CheckConstraint("(state = 'released') = (outcome IS NOT NULL)", name="outcome"),
-        CheckConstraint("(outcome IS NULL) = (brief IS NOT NULL)", name="brief"),
-        Index("ix_gw_runs_plan", "plan", "seq"),
+        CheckConstraint(
+            "(outcome IS NULL) = (brief IS NOT NULL) AND (outcome IS NULL) = (settlement IS NULL)", name="settled"
+        ),
+        Index("ix_gw_runs_plan", "plan", "settlement"),
         Index("ix_gw_runs_unsettled", "plan", unique=True, **only("outcome IS NULL")),
         Index("ix_gw_runs_binding", "binding", "seq", **only("outcome IS NULL")),
     )
@@ -83,6 +85,8 @@ class RunRow(Base):
     occurrences: Mapped[int]
     state: Mapped[str] = clear()
     outcome: Mapped[str | None] = clear()
+    # Numbers a plan's runs as they settle, so that one which was stuck outlasts the refusals that it caused.
+    settlement: Mapped[int | None]
     reason: Mapped[str | None] = clear()
     error: Mapped[bytes | None] = sealed("plan", "id")
     message: Mapped[str | None] = clear()
