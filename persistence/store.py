@@ -1,7 +1,7 @@
 """The way in."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import datetime, timedelta
 from typing import Self, TypeVar
 
@@ -19,7 +19,7 @@ from persistence.core.signals import Signals
 from persistence.core.transaction import Context, Transaction
 from persistence.core.transactor import Transactor, Unit
 from persistence.dialects import Target, open_database
-from persistence.errors import InvalidInput
+from persistence.errors import InvalidInput, QueryTimeout, StoreBusy
 from persistence.messaging import numbering
 from persistence.messaging.events import View
 from persistence.messaging.policies import DedupPolicy, EventPolicy, InboxPolicy, OutboxPolicy, Policies
@@ -149,11 +149,13 @@ class Store:
         with self._signals.listening(numbering.TOPIC) as alarm:
             while True:
                 alarm.clear()
-                page = await self.aread(lambda uow: uow.events.read(after, view=view))  # noqa: B023
-                for event in page.items:
+                events = []
+                with suppress(StoreBusy, QueryTimeout):  # A crowd of readers only delays a follower.
+                    events = await self.aread(lambda uow: uow.events.read(after, view=view).items)  # noqa: B023
+                for event in events:
                     after = event.seq
                     yield event
-                if not page.items:
+                if not events:
                     await alarm.wait(_FOLLOW_POLL_SECONDS)
 
     def maintain(self, *, rows: int = 50_000, time: timedelta = timedelta(seconds=2)) -> MaintenanceReport:

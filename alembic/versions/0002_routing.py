@@ -285,6 +285,7 @@ def upgrade() -> None:
     )
     op.create_index("ix_gw_runs_binding", "gw_runs", ["binding", "seq"], **only("outcome IS NULL"))
     op.create_index("ix_gw_runs_plan", "gw_runs", ["plan", "settlement"])
+    op.create_index("ix_gw_runs_project", "gw_runs", ["project", "seq"], **only("outcome IS NULL"))
     op.create_index("ix_gw_runs_unsettled", "gw_runs", ["plan"], unique=True, **only("outcome IS NULL"))
 
 

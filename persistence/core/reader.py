@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from threading import RLock, get_ident
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar
@@ -17,7 +18,7 @@ from weakref import WeakSet
 
 from persistence.core.transaction import Transaction
 from persistence.core.transactor import Transactor, plain_result
-from persistence.dialects.link import late
+from persistence.dialects.deadline import Deadline, late
 from persistence.dialects.pool import closed
 from persistence.errors import StoreBusy
 from persistence.forks import ForkAware
@@ -109,12 +110,16 @@ class Reader(ForkAware):
 
     def _serve(self) -> None:
         self._serving.add(get_ident())
+        last_loop = None
         while read := self._next():
-            outcome = self._attempt(read)
+            loop = read.future.get_loop()
+            if loop is not last_loop:  # Answers may wait only behind a read whose loop will look after them.
+                self._answer()
+            outcome, last_loop = self._attempt(read), loop
             with self._mutex:
                 self._unfinished -= 1
                 self._ended += 1
-                self._answers.setdefault(read.future.get_loop(), []).append((read, outcome))
+                self._answers.setdefault(loop, []).append((read, outcome))
         self._answer()
 
     def _next(self) -> _Read | None:
@@ -137,8 +142,11 @@ class Reader(ForkAware):
         unit = self._transactor.unit(readonly=True)
         try:
             tx = unit.begin(read.deadline)
-            with tx.link.within(read.deadline, tx.context.database.limit):
+            tx.link.deadline = Deadline(read.deadline, partial(tx.context.database.limit, tx.link))
+            try:
                 result = plain_result(read.context.run(read.function, tx))
+            finally:
+                tx.link.deadline = None
             unit.commit()
             return result, None
         except BaseException as error:

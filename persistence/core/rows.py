@@ -15,7 +15,7 @@ from persistence.core.statements import Query, Statement
 from persistence.core.tables import Base, Seal
 from persistence.core.transaction import Transaction
 from persistence.dialects.base import Database
-from persistence.errors import Conflict, NotFound, OwnershipConflict, Unreadable
+from persistence.errors import Conflict, InvalidInput, NotFound, OwnershipConflict, Unreadable
 
 M = TypeVar("M", bound=Base)
 T = TypeVar("T")
@@ -47,10 +47,10 @@ class Rows(Generic[M]):
 
     def all(self, tx: Transaction, lock: Lock = "none", /, **equal: Any) -> list[M]:
         """In the order of the primary key, so that two who lock the same rows cannot deadlock."""
-        return self.fetch(tx, self._statement(self._selecting, lock, *equal), *equal.values())
+        return self.fetch(tx, self._statement(tx, self._selecting, lock, *equal), *equal.values())
 
     def find(self, tx: Transaction, lock: Lock = "none", /, **unique: Any) -> M | None:
-        rows = tx.rows(self._statement(self._finding, lock, *unique), *unique.values())
+        rows = tx.rows(self._statement(tx, self._finding, lock, *unique), *unique.values())
         return self._row(rows[0]) if rows else None
 
     def get(self, tx: Transaction, lock: Lock = "none", /, **unique: Any) -> M:
@@ -69,7 +69,7 @@ class Rows(Generic[M]):
     def try_insert(self, tx: Transaction, **values: Any) -> M | None:
         """Returns None if a unique value is taken."""
         stored = self._sealed(tx, values, values.get).values()
-        rows = self.fetch(tx, self._statement(self._inserting, None, *values), *stored)
+        rows = self.fetch(tx, self._statement(tx, self._inserting, None, *values), *stored)
         return rows[0] if rows else None
 
     def insert(self, tx: Transaction, **values: Any) -> M:
@@ -90,7 +90,7 @@ class Rows(Generic[M]):
         """Write to a row that this transaction has locked."""
         column = row.__getattribute__
         stored = self._sealed(tx, values, column)
-        statement = self._statement(self._updating, None, *self._key, *stored)
+        statement = self._statement(tx, self._updating, None, *self._key, *stored)
         tx.change(statement, *map(column, self._key), *stored.values())
         changed: M = cast(Any, row)._replace(**stored)
         return changed
@@ -107,7 +107,7 @@ class Rows(Generic[M]):
         raise OwnershipConflict(f"The {name} {value!r} belongs to another {self.subject}. Use that one.")
 
     def delete(self, tx: Transaction, **equal: Any) -> int:
-        return tx.change(self._statement(self._deleting, None, *equal), *equal.values())
+        return tx.change(self._statement(tx, self._deleting, None, *equal), *equal.values())
 
     def open(self, tx: Transaction, row: M, name: str) -> Any:
         return tx.open_value(getattr(row, name), self._place(name, row.__getattribute__))
@@ -154,7 +154,13 @@ class Rows(Generic[M]):
         seal, bound_to = self._seals[name]
         return seal.at(*[column(part) or "" for part in bound_to])
 
-    def _statement(self, build: Callable[..., Executable], lock: Lock | None, *names: str) -> Statement:
+    def _statement(
+        self, tx: Transaction, build: Callable[..., Executable], lock: Lock | None, *names: str
+    ) -> Statement:
+        """`lock` is None for a write."""
+        if lock != "none" and not tx.link.sees_commits:
+            # Rules lock a parent and then read its children, which an old snapshot would miss in silence.
+            raise InvalidInput(f"A {self.subject} can be changed only at READ COMMITTED. Join such a transaction.")
         key = build.__name__, lock, names
         if key not in self._statements:
 

@@ -73,9 +73,8 @@ def _refuse_when_ended(session: UnitSession, transaction: object) -> None:
 
 @event.listens_for(UnitSession, "do_orm_execute")
 def _refuse_after_failure(execution: ORMExecuteState) -> None:
-    if isinstance(execution.session, UnitSession) and (link := execution.session.link):
-        link.check()
-        link.guard(link.flush)
+    if isinstance(execution.session, UnitSession) and execution.session.link:
+        execution.session.link.check()
 
 
 @event.listens_for(UnitSession, "after_rollback")

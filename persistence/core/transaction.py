@@ -105,8 +105,6 @@ class Transaction:
         self._settle_writes()
         if tuned := self._is_tuned:
             link.guard(database.hand_to_orm, link)
-        self.check()
-        link.guard(link.flush)
         rows = link.guard(lambda: [tuple(row) for row in link.connection.execute(query)])
         if tuned:
             link.guard(database.take_from_orm, link)
@@ -173,7 +171,7 @@ class Transaction:
     ) -> T:
         link = self.link
         plan = statement.plan(self.context.database, link, shape, width)
-        if self.finished or link.failure or link.keep_deadline or (self.readonly and plan.writes):
+        if self.finished or link.failure or link.deadline or (self.readonly and plan.writes):
             self.check(plan.writes)
         if self.commit.postponed or self._session is not None:
             self._settle_writes()

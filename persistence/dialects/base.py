@@ -55,6 +55,7 @@ class Database(ForkAware, ABC):
             url, poolclass=NullPool, isolation_level="AUTOCOMMIT", hide_parameters=True, **origin
         )
         event.listen(self._engine, "handle_error", _translate_orm_error)
+        event.listen(self._engine, "before_cursor_execute", _keep_deadline)
 
     @staticmethod
     @abstractmethod
@@ -233,6 +234,13 @@ def _detached(source: Engine) -> Any:
     connection = pooled.dbapi_connection
     pooled.detach()
     return connection
+
+
+def _keep_deadline(connection: Connection, cursor: object, sql: str, *_: object) -> None:
+    link: Link | None = connection.info.get(Link)
+    # Savepoints must still be cleared away when the time is up.
+    if link and link.deadline and not sql.startswith(("SAVEPOINT", "RELEASE", "ROLLBACK")):
+        link.check()
 
 
 def _translate_orm_error(context: ExceptionContext) -> PersistenceError | None:

@@ -1,25 +1,18 @@
 """One connection, and the compiled statements that run on it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from time import monotonic
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection
 from sqlalchemy.types import TypeEngine
 
-from persistence.errors import PersistenceError, QueryTimeout
+from persistence.dialects.deadline import Deadline
+from persistence.errors import PersistenceError
 
 T = TypeVar("T")
 Row = tuple[Any, ...]
-
-# How far past its deadline a statement may run.
-_SLACK_SECONDS = 0.01
-
-
-def late() -> QueryTimeout:
-    return QueryTimeout("The query ran past its deadline, or was cancelled. Ask for less, or allow more time.")
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -45,9 +38,11 @@ class Link:
         self.failure: PersistenceError | None = None
         # Whether every transaction runs in one server session, which then keeps settings and statements.
         self.owns_session = False
+        # Whether a statement sees all that was committed before it. The application's transaction may not.
+        self.sees_commits = True
         self.closed = False
         self.reused = False
-        self.keep_deadline: Callable[[], None] | None = None
+        self.deadline: Deadline | None = None
 
     def fetch(self, plan: Plan, arguments: Row) -> list[Row]:
         return [tuple(row) for row in self.connection.exec_driver_sql(plan.sql, plan.pick(arguments))]
@@ -87,28 +82,8 @@ class Link:
     def check(self) -> None:
         if failure := self.failure:
             raise type(failure)(f"This unit of work failed earlier and cannot go on. {failure}")
-        if self.keep_deadline:
-            self.guard(self.keep_deadline)
-
-    @contextmanager
-    def within(self, deadline: float, limit: Callable[["Link", float], None]) -> Iterator[None]:
-        """Have each `check` raise past the deadline, and `limit` the statement that follows to the time left."""
-        allowed = float("inf")
-
-        def keep() -> None:
-            nonlocal allowed
-            left = deadline - monotonic()
-            if left <= 0:
-                raise late()
-            if allowed > left + _SLACK_SECONDS:
-                limit(self, allowed := left)
-
-        self.keep_deadline = keep
-        try:
-            self.check()
-            yield
-        finally:
-            self.keep_deadline = None
+        if self.deadline:
+            self.guard(self.deadline.keep)
 
     def fail(self, error: Exception) -> PersistenceError:
         self.failure = error if isinstance(error, PersistenceError) else self.translate(error)
@@ -141,6 +116,8 @@ class Link:
 
     def rollback_to(self, name: str) -> None:
         self.command(f"ROLLBACK TO {name}")
+        if self.deadline:
+            self.deadline.forget_limit()
         self.release(name)
 
     def close(self) -> None:

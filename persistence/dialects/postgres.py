@@ -30,7 +30,8 @@ from sqlalchemy.types import TypeEngine
 
 from persistence import errors
 from persistence.dialects.base import Database
-from persistence.dialects.link import Link, Plan, Row, late
+from persistence.dialects.deadline import late
+from persistence.dialects.link import Link, Plan, Row
 from persistence.dialects.pool import busy
 
 _WRITERS = 10
@@ -155,7 +156,7 @@ class Postgres(Database):
 
     @staticmethod
     def limit(link: Link, seconds: float) -> None:
-        link.send_command(f"SET LOCAL statement_timeout = {int(seconds * 1000) + 1}")
+        link.command(f"SET LOCAL statement_timeout = {int(seconds * 1000) + 1}")
 
     @staticmethod
     def announce(link: Link, topics: Collection[str]) -> None:
@@ -222,7 +223,9 @@ class Postgres(Database):
         self.lock(link, "upgrade")
 
     def adopt(self, link: Link) -> Callable[[], object]:
-        [(before, _)] = link.command(f"SELECT current_setting('lock_timeout'), {_durable(local=True)}")
+        settings = "current_setting('lock_timeout'), current_setting('transaction_isolation')"
+        [(before, isolation, _)] = link.command(f"SELECT {settings}, {_durable(local=True)}")
+        link.sees_commits = isolation in ("read committed", "read uncommitted")
         if before != "0":
             return lambda: None
         link.command(f"SET LOCAL lock_timeout = {self._lock_timeout}")

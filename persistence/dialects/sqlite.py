@@ -21,7 +21,8 @@ from sqlalchemy.types import TypeEngine
 
 from persistence import errors
 from persistence.dialects.base import Database, in_autocommit
-from persistence.dialects.link import Link, Plan, Row, late
+from persistence.dialects.deadline import late
+from persistence.dialects.link import Link, Plan, Row
 from persistence.dialects.pool import Pool, busy
 from persistence.files import absolute, make_folder, write_new
 

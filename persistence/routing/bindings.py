@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 from sqlalchemy import Executable, func
 
@@ -134,11 +134,11 @@ class Bindings:
         name = self._owned(BINDINGS.get(tx, id=identifier(binding_id, "binding_id")), scope).scope
         activation.lock_scope(tx, name)
         row = self._lock_to_edit(binding_id)
-        mode: Any = row.context
-        row = revise(tx, BINDINGS, row, context_columns(mode, anchor, row.kind), "context_revision")
+        context = context_columns(cast(ContextMode, row.context), anchor, row.kind)
+        active = activation.activate(tx, revise(tx, BINDINGS, row, context, "context_revision"), tx.now())
         if row.active_in is None:
-            lifecycle.resume_plans(tx, row)
-        return binding_of(activation.activate(tx, row, tx.now()))
+            lifecycle.resume_plans(tx, active)
+        return binding_of(active)
 
     def deactivate(self, scope: Scope, binding_id: Id, *, strict: bool = True) -> Binding:
         """Leave the scope without an active binding, but only if this is that one."""

@@ -112,13 +112,13 @@ def _check(given: DeleteProof, actual: DeleteProof) -> None:
 def _side_topics(tx: Transaction, project: ProjectRow, orphans: Iterable[Id]) -> list[SideTopicRow]:
     named = [identifier(orphan, "orphan") for orphan in many(orphans, "orphans", _MOST)]
     named += json.loads(project.awaited or "[]")
-    belongs = (SideTopicRow.project == project.alias) | tx.context.database.among(SideTopicRow.id, named)
-    rows = _listed(tx, SIDE_TOPICS, belongs)
+    rows = _listed(tx, SIDE_TOPICS, tx.context.database.among(SideTopicRow.id, named))
     if unknown := set(named) - {row.id for row in rows}:
         raise SIDE_TOPICS.missing(min(unknown))
     if foreign := [row.id for row in rows if row.project not in (None, project.alias)]:
         raise OwnershipConflict(f"The side topic {foreign[0]!r} belongs to another project. Name only orphans.")
-    return rows
+    own = _listed(tx, SIDE_TOPICS, SideTopicRow.project == project.alias)
+    return _few(SIDE_TOPICS, sorted({row.id: row for row in own + rows}.values(), key=lambda row: row.seq))
 
 
 def _plans(tx: Transaction, alias: str, lock: bool = False) -> list[PlanRow]:
@@ -126,7 +126,10 @@ def _plans(tx: Transaction, alias: str, lock: bool = False) -> list[PlanRow]:
 
 
 def _listed(tx: Transaction, rows: Rows[M], *where: ColumnElement[bool], lock: bool = False) -> list[M]:
-    found = rows.first(tx, _MOST + 1, *where, lock=lock)
+    return _few(rows, rows.first(tx, _MOST + 1, *where, lock=lock))
+
+
+def _few(rows: Rows[M], found: list[M]) -> list[M]:
     if len(found) > _MOST:
         raise LimitExceeded(
             f"The project has more than {_MOST:,} {rows.subject}s, too many to review. "

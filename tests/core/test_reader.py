@@ -2,8 +2,10 @@
 
 import asyncio
 import time
+from contextlib import aclosing, closing, suppress
 from contextvars import ContextVar
 from threading import Event
+from unittest.mock import Mock
 
 import pytest
 from sqlalchemy import text
@@ -48,22 +50,40 @@ async def test_a_deadline_ends_with_its_read(store):
         assert uow.session.scalar(long) == 2_000_000
 
 
-async def test_the_deadline_covers_all_statements_together(store):
+async def test_a_session_and_its_savepoints_work_under_a_deadline(store):
+    def read(uow):
+        session = uow.session
+        for step in (session.commit, lambda: session.connection().execute(text("SELECT 1")), lambda: uow.session):
+            session.scalar(text("SELECT 1")), time.sleep(0.02)
+            with uow.savepoint():
+                time.sleep(0.02), uow.state.get("k"), time.sleep(0.02), step()
+        return "done"
+
+    assert [await store.aread(read) for _ in range(2)] == ["done", "done"]
+
+
+@pytest.mark.parametrize("way", ["repository", "connection"])
+async def test_the_deadline_covers_all_statements_together(store, way):
     def forever(uow):
-        while True:
-            uow.state.get("k")
+        with uow.savepoint():
+            connection = uow.session.connection()
+            while True:
+                uow.state.get("k") if way == "repository" else connection.execute(text("SELECT 1"))
 
     ends = []
     with pytest.raises(errors.QueryTimeout):
         await store.aread(recording(ends, forever), deadline=300 * MOMENT)
     await until(lambda: ends)
     assert ends == [errors.QueryTimeout]
+    assert await store.aread(lambda uow: (uow.session.scalar(text("SELECT 1")), uow.bindings.page().items)) == (1, [])
 
 
 @only_postgres
 async def test_a_later_statement_gets_only_the_time_that_is_left(store):
     def limits(uow):
-        time.sleep(0.3)
+        with suppress(errors.NotFound), uow.savepoint():  # Its rollback undoes the limit that was set in it.
+            time.sleep(0.3)
+            uow.bindings.get("none")
         return int(uow.session.scalar(text("SELECT setting FROM pg_settings WHERE name = 'statement_timeout'")))
 
     assert 0 < await store.aread(limits, deadline=MINUTE) <= 59_710
@@ -105,6 +125,33 @@ async def test_a_slow_read_holds_up_neither_those_before_it_nor_those_behind(sto
     assert (await before, await behind, slow.done()) == (None, "behind", False)
     go.set()
     assert await slow
+
+
+async def test_an_answer_does_not_wait_for_a_loop_that_has_ended(store):
+    started, first_may_end, second_may_end = Event(), Event(), Event()
+
+    async def leave_a_slow_read():
+        read = asyncio.create_task(store.aread(lambda uow: started.set() or second_may_end.wait(20)))
+        await asyncio.sleep(0)
+        first_may_end.set(), started.wait(20), read.cancel()
+
+    first = asyncio.create_task(store.aread(lambda uow: first_may_end.wait(20), deadline=10 * SECOND))
+    await asyncio.sleep(0)
+    with closing(asyncio.new_event_loop()) as other:
+        other.call_later = lambda *_: Mock()  # No timer of it ever fires.
+        await asyncio.to_thread(other.run_until_complete, leave_a_slow_read())
+    assert await first
+    second_may_end.set()
+
+
+async def test_a_follower_outlasts_a_full_queue(open_store):
+    store, go = open_store(max_reads=1), Event()
+    await store.arun(lambda uow: uow.events.append("t", 1))
+    async with aclosing(store.follow()) as follower:
+        reads = asyncio.gather(store.aread(lambda uow: go.wait(20)), anext(follower))
+        await asyncio.sleep(0.05)
+        go.set()
+        assert (await reads)[1].data == 1
 
 
 async def test_closing_finishes_the_reads_that_were_handed_in(store):

@@ -7,7 +7,7 @@ from sqlalchemy.orm import Session
 
 from persistence import Anchor, Feedback, Scope, TurnSettings, errors
 from persistence.testing.factories import AnchorFactory, BindingFactory, ProjectFactory, SideTopicFactory
-from tests.helpers import CHAT, DAY, GROUP, Each, everything, ids
+from tests.helpers import CHAT, DAY, GROUP, Each, everything, ids, only_postgres
 
 SETTINGS = TurnSettings(model="m", effort="high", tier="std")
 
@@ -253,6 +253,16 @@ def test_routing_commits_and_rolls_back_with_a_joined_transaction(store, engine,
                 assert uow.bindings.page(has_thread=False, projects=["p", "q"]).items == [second]
             getattr(joined, end)()
         assert len(bindings.page().items) == (2 if end == "commit" else 0)
+
+
+@only_postgres
+@pytest.mark.parametrize("level", ["REPEATABLE READ", "SERIALIZABLE"])
+def test_a_joined_transaction_with_an_old_snapshot_reads_but_cannot_change(store, engine, create, level):
+    binding = create()
+    with engine.connect().execution_options(isolation_level=level) as connection, store.join(connection) as uow:
+        with pytest.raises(errors.InvalidInput, match="READ COMMITTED"):
+            uow.bindings.delete(binding.id)
+        assert uow.bindings.active(GROUP) == binding and uow.outbox.enqueue(GROUP, "queues are not affected").created
 
 
 def test_a_read_unit_reads_and_cannot_write(store, create):

@@ -135,7 +135,9 @@ class Runs:
     def turn_ended(self, binding_id: Id, turn: Id) -> list[Run]:
         """Call it at the end of any turn. Returns the runs that this released."""
         tx, turn, released = self._tx, identifier(turn, "turn"), []
-        for row in lifecycle.unsettled_runs(tx, identifier(binding_id, "binding_id")):
+        # The binding first, since the same unit is likely to go on to it.
+        BINDINGS.find(tx, "exclusive", id=(key := identifier(binding_id, "binding_id")))
+        for row in lifecycle.unsettled_runs(tx, key):
             if row.turn is None and row.state in ("starting_turn", "unknown"):
                 if row.chat is not None:  # The binding is reserved, so the turn can only be this run's.
                     row = RUNS.update(tx, row, turn=turn)

@@ -67,6 +67,7 @@ class RunRow(Base):
         ),
         Index("ix_gw_runs_plan", "plan", "settlement"),
         Index("ix_gw_runs_unsettled", "plan", unique=True, **only("outcome IS NULL")),
+        Index("ix_gw_runs_project", "project", "seq", **only("outcome IS NULL")),
         Index("ix_gw_runs_binding", "binding", "seq", **only("outcome IS NULL")),
     )
 
