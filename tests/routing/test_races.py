@@ -61,8 +61,15 @@ def test_two_first_bindings_of_a_scope_both_succeed_and_the_later_is_active(stor
     project = make(ProjectFactory)
     first, second = both(store, lambda uow, n: BindingFactory(uow=uow, scope=GROUP, project=project))
     assert [(one.id, one.active) for one in bindings.of_scope(GROUP).items] == [(second.id, True), (first.id, False)]
-    both(store, lambda uow, one: uow.bindings.activate(GROUP, one.id), first, second)
-    assert bindings.active(GROUP).id == second.id
+
+
+def test_two_who_add_or_activate_in_a_known_scope_both_succeed(store, make, bindings):
+    make(BindingFactory, scope=GROUP)
+    added = both(store, lambda uow, n: BindingFactory(uow=uow, scope=GROUP))
+    assert bindings.active(GROUP) == added[1]
+    make(BindingFactory, scope=GROUP)
+    activated = both(store, lambda uow, one: uow.bindings.activate(GROUP, one.id), *added)
+    assert bindings.active(GROUP) == activated[1]
 
 
 def test_a_thread_goes_to_one_binding_and_the_losers_unit_goes_on(store, make, bindings):
