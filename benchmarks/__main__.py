@@ -63,8 +63,9 @@ ROWS = [
         partial(routing.active, 50_000, 100), {"a sqlite3 join": partial(routing.active_by_hand, 50_000)},
     ),
     Row(
-        "page", "SQLite: page 991 of 100,000 bindings", 1 / 1.3,
-        partial(routing.admin_page, 100_000, 0.99), {"the first page": partial(routing.admin_page, 100_000, 0)},
+        "page", "SQLite: the last page of 100,000 bindings", 1 / 1.3,
+        partial(routing.admin_page, 1000), {"the first page": partial(routing.admin_page, 1)},
+        prepare=routing.prepare_pages,
     ),
     Row(
         "pg-drain", "PostgreSQL: a worker drains 10,000, concurrency 100", 2,
@@ -89,8 +90,9 @@ ROWS = [
         postgres=True,
     ),
     Row(
-        "pg-page", "PostgreSQL: page 991 of 100,000 bindings", 1 / 1.3,
-        partial(routing.admin_page, 100_000, 0.99), {"the first page": partial(routing.admin_page, 100_000, 0)},
+        "pg-page", "PostgreSQL: the last page of 100,000 bindings", 1 / 1.3,
+        partial(routing.admin_page, 1000), {"the first page": partial(routing.admin_page, 1)},
+        prepare=routing.prepare_pages,
         postgres=True,
     ),
 ]  # fmt: skip

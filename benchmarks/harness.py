@@ -4,14 +4,14 @@ import gc
 import statistics
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 
 PAYLOAD = "x" * 256
 LANES = 100
 BATCH = 100
 
-# Takes a fresh place for its database (a folder or a URL), and returns messages a second.
+# Takes a fresh place for its database (a folder or a URL), and returns operations a second.
 Contender = Callable[[str], float]
 
 
@@ -23,6 +23,8 @@ class Row:
     ours: Contender
     peers: dict[str, Contender]
     postgres: bool = False
+    # Fills one database that all rounds share, for contenders that only read.
+    prepare: Callable[[str], None] | None = None
 
 
 class Stopwatch:
@@ -42,6 +44,10 @@ def expect(count: int, wanted: int) -> None:
 
 def measure(row: Row, place: Callable[[], AbstractContextManager[str]], rounds: int) -> str:
     """Each round's ratio is against the peer that was fastest in that round."""
+    if row.prepare:
+        with place() as shared:
+            row.prepare(shared)
+            return measure(replace(row, prepare=None), lambda: nullcontext(shared), rounds)
     contenders = {"ours": row.ours, **row.peers}
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(rounds):

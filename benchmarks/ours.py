@@ -7,9 +7,11 @@ from pathlib import Path
 from benchmarks.harness import BATCH, LANES, PAYLOAD, Stopwatch, expect
 from persistence import Keyring, Store, Worker
 
+KEYRING = Keyring.generate()
+
 
 def open_store(place: str) -> Store:
-    return Store.open(place if "://" in place else Path(place, "ours.db"), keyring=Keyring.generate())
+    return Store.open(place if "://" in place else Path(place, "ours.db"), keyring=KEYRING)
 
 
 def fill(store: Store, count: int, lanes: int = LANES, batch: int = BATCH) -> None:

@@ -107,12 +107,16 @@ def active_by_hand(count: int, place: str) -> float:
     return count / watch.seconds
 
 
-def admin_page(bindings: int, depth: float, place: str) -> float:
-    """Pages of 100 a second, at a share of the way down the list."""
-    repeats, cursor = 300, None
+def prepare_pages(place: str) -> None:
     with open_store(place) as store:
-        fill(store, bindings)
-        for _ in range(int(bindings * depth) // 100):
+        fill(store, 100_000)
+
+
+def admin_page(number: int, place: str) -> float:
+    """How often a second the page of 100 with this number is read."""
+    repeats, cursor = 1000, None
+    with open_store(place) as store:
+        for _ in range(number - 1):
             with store.read() as uow:
                 cursor = uow.bindings.page(limit=100, cursor=cursor).cursor
         with Stopwatch() as watch:
