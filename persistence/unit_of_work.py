@@ -24,7 +24,7 @@ from persistence.routing.defaults import Defaults
 from persistence.routing.projects import Projects
 from persistence.routing.routes import Accounts, Routes
 from persistence.routing.scenes import Scenes
-from persistence.routing.schedules import runs
+from persistence.routing.schedules import scheduler
 from persistence.routing.schedules.plans import Plans
 from persistence.routing.schedules.runs import Runs
 from persistence.routing.side_topics import SideTopics
@@ -118,5 +118,5 @@ def retention_rules(policies: Policies) -> list[Rule]:
         *dedup_rules(policies.dedup),
         *event_rules(policies.events),
         counters.RETENTION,
-        runs.RETENTION,
+        scheduler.RETENTION,
     ]

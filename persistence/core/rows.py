@@ -84,7 +84,8 @@ class Rows(Generic[M]):
                 return row
 
     def differs(self, tx: Transaction, row: M, values: Mapping[str, Any]) -> bool:
-        return not all(self._holds(tx, row, name, value) for name, value in values.items())
+        # Each is looked at, so that none whose key is missing gets overwritten along with another.
+        return False in [self._holds(tx, row, name, value) for name, value in values.items()]
 
     def update(self, tx: Transaction, row: M, **values: Any) -> M:
         """Write to a row that this transaction has locked."""

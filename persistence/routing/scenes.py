@@ -29,8 +29,8 @@ class Scenes:
         if platform is not None:
             news["platform"] = identifier(platform, "platform")
         row, now = self._lock(scope), tx.now()
-        if not SCENES.differs(tx, row, news):
-            news = {}
+        known = vars(self._record(row))
+        news = {name: value for name, value in news.items() if value != known[name]}
         return self._record(SCENES.update(tx, row, **news, last_seen_at=max(now, row.last_seen_at or now)))
 
     def find(self, scope: Scope) -> Scene | None:

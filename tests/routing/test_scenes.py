@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 
-from persistence import SceneSettings, Scope, errors
+from persistence import Keyring, SceneSettings, Scope, errors
 from persistence.testing.factories import RouteFactory, SceneFactory
-from tests.helpers import CHAT, DAY, GROUP, MINUTE, everything
+from tests.helpers import CHAT, DAY, GROUP, MINUTE, Each, everything
 
 
 def test_an_unknown_chat_starts_pending_and_seeing_it_again_keeps_what_was_decided(scenes, clock):
@@ -82,6 +82,22 @@ def test_a_damaged_name_does_not_lock_a_chat_out(scenes, raw):
     scene = scenes.decide(GROUP, "allowed")
     assert (scene.unreadable, scene.user_name, scene.group_name) == (True, None, "group")
     assert not scenes.see(GROUP, user_name="user").unreadable
+
+
+def test_a_name_whose_key_is_missing_is_not_overwritten(scenes, store, open_store, keyring):
+    scenes.see(GROUP, user_name="user")
+    newer = Keyring.from_text(keyring.export())
+    newer.promote(newer.add())
+    ahead = Each(open_store(keyring=newer), "scenes")
+    scene = ahead.see(GROUP, group_name="group")
+    with store.unit_of_work() as uow:
+        for write in (
+            partial(uow.scenes.see, user_name="a", group_name="b"),
+            partial(uow.scenes.decide, state="denied"),
+        ):
+            with pytest.raises(errors.KeyUnavailable):
+                write(GROUP)
+    assert ahead.find(GROUP) == scene
 
 
 def test_a_route_is_found_both_ways(routes):

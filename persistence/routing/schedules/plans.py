@@ -72,14 +72,11 @@ class Plans:
     def delete(self, plan_id: Id, *, expected_revision: int, request_id: KeyName | None = None) -> Plan:
         """Erase what it says, and return the tombstone. A run that is under way is not affected."""
         tx, key, expected = self._tx, identifier(plan_id, "plan_id"), required(expected_revision)
-        return self._result(
-            once(
-                tx,
-                request_id,
-                ["delete", key, expected],
-                lambda: lifecycle.delete_plan(tx, self._lock(key, expected)).id,
-            )
-        )
+
+        def change() -> str:
+            return lifecycle.delete_plan(tx, self._lock(key, expected)).id
+
+        return self._result(once(tx, request_id, ["delete", key, expected], change))
 
     def run_now(self, plan_id: Id, *, expected_revision: int | None = None, request_id: KeyName | None = None) -> Run:
         """Claim a run outside the schedule, also of a paused plan. It may come back refused."""

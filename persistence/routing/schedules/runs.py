@@ -1,33 +1,24 @@
-"""Claiming due runs, and taking each through its phases."""
+"""Taking a run through its phases."""
 
 import json
-from datetime import timedelta
 
-from sqlalchemy import Executable, or_, tuple_
-
-from persistence.core.clock import duration
 from persistence.core.inputs import LARGEST_NUMBER, Id, identifier, number, optional_identifier
 from persistence.core.paging import Page
-from persistence.core.retention import Rule
 from persistence.core.scope import Scope, encode_scope
-from persistence.core.statements import Int, Statement, Str
 from persistence.core.transaction import Transaction
-from persistence.errors import Conflict, KeyUnavailable, OwnershipConflict, StateConflict, Unreadable
+from persistence.errors import Conflict, OwnershipConflict, StateConflict
 from persistence.routing import activation
 from persistence.routing.filters import Filters
 from persistence.routing.guards import enabled_project
-from persistence.routing.schedules import lifecycle
+from persistence.routing.schedules import lifecycle, scheduler
 from persistence.routing.schedules.lifecycle import RUN_MOVES
 from persistence.routing.schedules.records import Run, run_of
-from persistence.routing.schedules.tables import PLANS, RUNS, UNSETTLED, PlanRow, RunRow
+from persistence.routing.schedules.tables import RUNS, UNSETTLED, RunRow
 from persistence.routing.tables import BINDINGS, SIDE_TOPICS, BindingRow
 from persistence.routing.values import Feedback, TurnSettings
 from persistence.sealing.redaction import error_text
 
-# Plans that one claim moves on, so that no writer waits long after an outage.
-_MOST_PLANS = 1000
 _MOST_ENDED_TURNS = 100
-_ABANDONED_AFTER = duration(timedelta(minutes=15), "")
 
 
 class Runs:
@@ -36,21 +27,7 @@ class Runs:
 
     def claim_due(self, limit: int = 100, *, app: Id | None = None) -> list[Run]:
         """The runs to start now. No other scheduler gets them. What is missed or refused is only recorded."""
-        tx, limit, app = self._tx, number(limit, "limit"), optional_identifier(app, "app")
-        now, position, room = tx.now(), (-LARGEST_NUMBER, 0), _MOST_PLANS
-        runs: list[Run] = []
-        while plans := PLANS.fetch(tx, _lock_due, now, app, *position, min(limit - len(runs), room)):
-            position = plans[-1].next_at or 0, plans[-1].seq
-            for plan in plans:
-                try:
-                    brief = PLANS.try_open(tx, plan, "brief")
-                    plan, due_at = lifecycle.move_on(tx, plan, now, may_run=True)
-                except (KeyUnavailable, Unreadable):  # It is left for a process that has its key and its time zone.
-                    continue
-                room -= 1
-                if due_at is not None and (run := lifecycle.add_run(tx, plan, brief, due_at)).outcome is None:
-                    runs.append(run_of(tx, run))
-        return runs
+        return scheduler.claim_due(self._tx, number(limit, "limit"), optional_identifier(app, "app"))
 
     def begin_publishing(self, run_id: Id) -> Run:
         """Commit this before the topic's first message is sent. Only one caller ever passes."""
@@ -155,7 +132,7 @@ class Runs:
 
     def recover(self, *, app: Id | None = None) -> int:
         """At the start of the only scheduler: deal with the runs that it had not handed off. Returns how many."""
-        return _abandon(self._tx, optional_identifier(app, "app"), LARGEST_NUMBER, LARGEST_NUMBER)
+        return scheduler.abandon(self._tx, optional_identifier(app, "app"), LARGEST_NUMBER, LARGEST_NUMBER)
 
     def get(self, run_id: Id) -> Run:
         return run_of(self._tx, RUNS.get(self._tx, id=identifier(run_id, "run_id")))
@@ -186,33 +163,3 @@ def _bound(row: RunRow) -> RunRow:
     if row.binding is None:
         raise StateConflict("The run has no binding yet. Publish its topic and bind it first.")
     return row
-
-
-def _abandon(tx: Transaction, app: str | None, idle_since: int, limit: int) -> int:
-    """A run that may have had an effect becomes unknown. Any other is released, and its scheduler refused."""
-    rows = RUNS.fetch(tx, _lock_idle, app, idle_since, limit)
-    for row in rows:
-        if RUN_MOVES.allows("doubt", row.state):
-            lifecycle.move(tx, row, "doubt")
-        else:
-            lifecycle.release(tx, row, "interrupted")
-    return len(rows)
-
-
-RETENTION = Rule("runs.abandoned", lambda tx, limit: _abandon(tx, None, tx.now() - _ABANDONED_AFTER, limit))
-
-
-@Statement
-def _lock_due(now: Int, app: Str, after_time: Int, after_seq: Int, limit: Int) -> Executable:
-    order = PlanRow.next_at, PlanRow.seq
-    due = PLANS.select().where(
-        PlanRow.next_at <= now, tuple_(*order) > tuple_(after_time, after_seq), app.is_(None) | (PlanRow.app == app)
-    )
-    return due.order_by(*order).limit(limit).with_for_update(key_share=True, skip_locked=True)
-
-
-@Statement
-def _lock_idle(app: Str, since: Int, limit: Int) -> Executable:
-    waiting = or_(RunRow.state == "handed_off", RunRow.state == "unknown")
-    idle = RUNS.select().where(UNSETTLED, ~waiting, RunRow.updated_at <= since, app.is_(None) | (RunRow.app == app))
-    return idle.order_by(RunRow.plan).limit(limit).with_for_update(key_share=True, skip_locked=True)
