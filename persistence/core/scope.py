@@ -39,6 +39,11 @@ class Scope(Value):
         """Checked, unlike pydantic's own, so that a scope need not be checked wherever it is used."""
         return self.replace(**update or {})
 
+    @classmethod
+    def model_construct(cls, _fields_set: set[str] | None = None, **values: Any) -> Self:
+        """Checked too."""
+        return cls(**values)
+
 
 LaneName = Scope | Id
 KeyName = Scope | Id | tuple[Scope | Id, ...]

@@ -50,6 +50,7 @@ def test_bad_scenes_are_refused(scenes):
         lambda: scenes.decide(CHAT, "maybe"),
         lambda: scenes.see(42),
         lambda: CHAT.model_copy(update={"kind": "topic"}),
+        lambda: scenes.see(Scope.model_construct(app="a\0", chat=1, kind="group")),
         lambda: scenes.see(CHAT, user_name=7),
     ):
         with pytest.raises(errors.InvalidInput):
