@@ -53,7 +53,7 @@ class Defaults:
         """It goes last."""
         tx, key, text = self._tx, identifier(app, "app"), words(name_contains, "name_contains")
         columns = self._columns(default)
-        _ORDERS.add(tx, key, 0)
+        self._lock_order(key)
         rows = DEFAULTS.fetch(tx, _in_order, key)
         if len(rows) >= _MOST_NAME_RULES:
             raise LimitExceeded(f"An app has at most {_MOST_NAME_RULES} rules on names. Delete one first.")
@@ -80,7 +80,7 @@ class Defaults:
         tx = self._tx
         row = DEFAULTS.get(tx, id=identifier(rule_id, "rule_id"))
         if row.chat is None:
-            _ORDERS.add(tx, row.app, 0)
+            self._lock_order(row.app)
         DEFAULTS.delete(tx, id=self._lock(rule_id, expected_revision).id)
         if row.chat is None:
             _ORDERS.add(tx, row.app, 1)
@@ -89,7 +89,7 @@ class Defaults:
         """Give the ids of all the app's rules on names, in their new order."""
         tx, key = self._tx, identifier(app, "app")
         wanted = [identifier(one, "rule_id") for one in many(rule_ids, "rule_ids", _MOST_NAME_RULES)]
-        check_revision("The order of the rules", required(expected_revision), _ORDERS.add(tx, key, 0))
+        check_revision("The order of the rules", required(expected_revision), self._lock_order(key))
         rows = {row.id: row for row in DEFAULTS.fetch(tx, _in_order, key)}
         if sorted(wanted) != sorted(rows):
             raise InvalidInput(f"rule_ids must name each of the app's {len(rows)} rules on names exactly once.")
@@ -114,6 +114,10 @@ class Defaults:
         key = identifier(app, "app")
         revision = _ORDERS.get(self._tx, key) or 0  # First, so that it is never newer than the list.
         return NameRules(items=list(map(self._record, DEFAULTS.fetch(self._tx, _in_order, key))), revision=revision)
+
+    def _lock_order(self, app: str) -> int:
+        """Returns the order's revision. Adding nothing to a counter locks it."""
+        return _ORDERS.add(self._tx, app, 0)
 
     def _lock(self, rule_id: Id, expected: int) -> DefaultRow:
         row = DEFAULTS.get(self._tx, "exclusive", id=identifier(rule_id, "rule_id"))
