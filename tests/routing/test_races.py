@@ -109,6 +109,23 @@ def test_what_may_happen_once_happens_once(store, make, projects):
     assert both(store, lambda uow, n: uow.projects.bootstrap("q", "/q"))[1] is None
 
 
+def test_a_topic_id_and_a_turn_id_are_written_once(store, make, side_topics, runs):
+    parent = make(BindingFactory)
+    topics = [side_topics.set_root(make(SideTopicFactory, parent=parent).id, root) for root in "ab"]
+    _, loser = both(store, lambda uow, topic: uow.side_topics.set_topic(topic.id, "t"), *topics)
+    assert type(loser) is errors.OwnershipConflict
+    run = runs.start_turn(make(RunFactory, plan__target=parent).id, parent.id)
+    assert type(both(store, lambda uow, n: uow.runs.hand_off(run.id, n))[1]) is errors.Conflict
+
+
+@pytest.mark.parametrize(("order", "error"), [(1, errors.NotFound), (-1, errors.StateConflict)])
+def test_a_deletion_is_finished_or_given_up_but_not_both(store, make, projects, order, error):
+    proof = projects.preview_delete(make(ProjectFactory, alias="p").alias).proof
+    projects.begin_delete("p", proof)
+    steps = [lambda uow: uow.projects.finish_delete("p", proof), lambda uow: uow.projects.release_delete("p", proof)]
+    assert type(overtake(store, *steps[::order])[1]) is error
+
+
 def test_the_same_request_twice_gives_one_result(store, make, runs):
     parent, run = make(BindingFactory), make(RunFactory)
     details = PlanDetails(name="n", instructions="i", project=parent.project, recurrence=EVERY_MINUTE)
