@@ -31,6 +31,18 @@ def make_folder(folder: Path) -> None:
         sync_folder(folder.parent)
 
 
+def write_whole(path: Path, content: bytes) -> None:
+    """Replace a file all at once, durably. The caller excludes other writers."""
+    draft = path.with_name(f"{path.name}.draft")
+    draft.unlink(missing_ok=True)
+    try:
+        write_new(draft, content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
 def write_new(path: Path, content: bytes) -> None:
     """Write and sync a file with mode 0600. Raises `FileExistsError` rather than touch an existing one."""
     with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:

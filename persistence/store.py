@@ -22,7 +22,7 @@ from persistence.dialects import Target, open_database
 from persistence.errors import InvalidInput, QueryTimeout, StoreBusy
 from persistence.messaging import numbering
 from persistence.messaging.events import View
-from persistence.messaging.policies import DedupPolicy, EventPolicy, InboxPolicy, OutboxPolicy, Policies
+from persistence.messaging.policies import DedupPolicy, EventPolicy, InboxPolicy, OutboxPolicy, Policies, ShardPolicy
 from persistence.messaging.records import Event
 from persistence.sealing.keyring import Keyring
 from persistence.unit_of_work import UnitOfWork, retention_rules
@@ -57,22 +57,25 @@ class Store:
         *,
         keyring: Keyring | None = None,
         migrate: bool = False,
+        create: bool = True,
         clock: Callable[[], datetime] | None = None,
         ids: Callable[[], Id] | None = None,
         busy_timeout: timedelta = timedelta(seconds=5),
         max_reads: int = 1000,
         outbox: OutboxPolicy | None = None,
         inbox: InboxPolicy | None = None,
+        shards: ShardPolicy | None = None,
         events: EventPolicy | None = None,
         dedup: DedupPolicy | None = None,
     ) -> Self:
         """Open the database at a path, a URL or an `Engine`; by default at `PERSISTENCE_URL`.
 
-        An empty database gets the schema, and an older one is upgraded only with `migrate`.
+        With `create`, a missing or empty database gets the schema. An older one is upgraded only with `migrate`.
         """
         policies = Policies(
             _policy(outbox, OutboxPolicy),
             _policy(inbox, InboxPolicy),
+            _policy(shards, ShardPolicy),
             _policy(events, EventPolicy),
             _policy(dedup, DedupPolicy),
         )
@@ -85,11 +88,11 @@ class Store:
         own_id = None if ids is None else lambda: identifier(ids(), "The id source's result")
         timeout, max_reads = _seconds(busy_timeout, "busy_timeout"), number(max_reads, "max_reads")
         with ExitStack() as on_failure:
-            database = open_database(target, timeout)
+            database = open_database(target, timeout, create)
             on_failure.callback(database.close)
             context = Context(database, Keys(keyring), Signals(database), clock, own_id or new_id, own_id or random_id)
             transactor = Transactor(context)
-            opening.make_ready(transactor, migrate)
+            opening.make_ready(transactor, migrate, create)
             on_failure.pop_all()
         return cls(transactor, policies, max_reads)
 

@@ -3,6 +3,9 @@
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy.orm import Session
 
@@ -19,15 +22,20 @@ from persistence.messaging.outbox import Outbox
 from persistence.messaging.policies import Policies
 from persistence.messaging.retention import queue_rules
 from persistence.messaging.state import State
-from persistence.routing.bindings import Bindings
-from persistence.routing.defaults import Defaults
-from persistence.routing.projects import Projects
-from persistence.routing.routes import Accounts, Routes
-from persistence.routing.scenes import Scenes
-from persistence.routing.schedules import scheduler
-from persistence.routing.schedules.plans import Plans
-from persistence.routing.schedules.runs import Runs
-from persistence.routing.side_topics import SideTopics
+
+
+class _OnFirstUse:
+    def __getattr__(self, name: str) -> Any:
+        value = vars(self)[name] = getattr(import_module("persistence.subjects"), name)
+        return value
+
+
+if TYPE_CHECKING:
+    from persistence import subjects
+else:
+    subjects = _OnFirstUse()
+
+QUEUES = "outbox", "inbox", "shards"
 
 
 class UnitOfWork:
@@ -41,11 +49,11 @@ class UnitOfWork:
 
     @property
     def outbox(self) -> Outbox:
-        return Outbox(Lanes(self._tx, "outbox", self._policies.outbox, self._policies.events))
+        return Outbox(lanes_of("outbox", self._policies, self._tx))
 
     @property
     def inbox(self) -> Inbox:
-        return Inbox(Lanes(self._tx, "inbox", self._policies.inbox, self._policies.events))
+        return Inbox(lanes_of("inbox", self._policies, self._tx))
 
     @property
     def state(self) -> State:
@@ -60,40 +68,60 @@ class UnitOfWork:
         return Events(self._tx, self._policies.events)
 
     @property
-    def scenes(self) -> Scenes:
-        return Scenes(self._tx)
+    def scenes(self) -> "subjects.Scenes":
+        return subjects.Scenes(self._tx)
 
     @property
-    def routes(self) -> Routes:
-        return Routes(self._tx)
+    def routes(self) -> "subjects.Routes":
+        return subjects.Routes(self._tx)
 
     @property
-    def accounts(self) -> Accounts:
-        return Accounts(self._tx)
+    def accounts(self) -> "subjects.Accounts":
+        return subjects.Accounts(self._tx)
 
     @property
-    def projects(self) -> Projects:
-        return Projects(self._tx)
+    def projects(self) -> "subjects.Projects":
+        return subjects.Projects(self._tx)
 
     @property
-    def bindings(self) -> Bindings:
-        return Bindings(self._tx)
+    def bindings(self) -> "subjects.Bindings":
+        return subjects.Bindings(self._tx)
 
     @property
-    def side_topics(self) -> SideTopics:
-        return SideTopics(self._tx)
+    def side_topics(self) -> "subjects.SideTopics":
+        return subjects.SideTopics(self._tx)
 
     @property
-    def defaults(self) -> Defaults:
-        return Defaults(self._tx)
+    def defaults(self) -> "subjects.Defaults":
+        return subjects.Defaults(self._tx)
 
     @property
-    def plans(self) -> Plans:
-        return Plans(self._tx)
+    def plans(self) -> "subjects.Plans":
+        return subjects.Plans(self._tx)
 
     @property
-    def runs(self) -> Runs:
-        return Runs(self._tx)
+    def runs(self) -> "subjects.Runs":
+        return subjects.Runs(self._tx)
+
+    @property
+    def runtimes(self) -> "subjects.Runtimes":
+        return subjects.Runtimes(self._tx, self.events)
+
+    @property
+    def turns(self) -> "subjects.Turns":
+        return subjects.Turns(self._tx, self.inbox, self.events)
+
+    @property
+    def providers(self) -> "subjects.Providers":
+        return subjects.Providers(self._tx)
+
+    @property
+    def history(self) -> "subjects.History":
+        return subjects.History(lanes_of("shards", self._policies, self._tx))
+
+    @property
+    def shards(self) -> "subjects.Shards":
+        return subjects.Shards(lanes_of("shards", self._policies, self._tx))
 
     @property
     def session(self) -> Session:
@@ -111,12 +139,24 @@ class UnitOfWork:
         self._tx.after_commit(callback)
 
 
+def lanes_type(queue: str) -> type[Lanes]:
+    return subjects.ShardLanes if queue == "shards" else Lanes
+
+
+def lanes_of(queue: str, policies: Policies, tx: Transaction) -> Lanes:
+    return lanes_type(queue)(tx, queue, getattr(policies, queue), policies.events)
+
+
 def retention_rules(policies: Policies) -> list[Rule]:
+    rules = []
+    for queue in QUEUES:
+        rules += queue_rules(queue, getattr(policies, queue), partial(lanes_of, queue, policies))
     return [
-        *queue_rules("outbox", policies.outbox, policies.events),
-        *queue_rules("inbox", policies.inbox, policies.events),
+        *rules,
         *dedup_rules(policies.dedup),
         *event_rules(policies.events),
         counters.RETENTION,
-        scheduler.RETENTION,
+        subjects.RUN_RETENTION,
+        subjects.HISTORY_RETENTION,
+        *subjects.TURN_RETENTION,
     ]

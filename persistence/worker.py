@@ -19,11 +19,10 @@ from persistence.delivery import PASSING, RETRY_SECONDS, Delivery, Handling
 from persistence.errors import InvalidInput, PersistenceError
 from persistence.messaging import leases
 from persistence.messaging.claiming import SUSPECT_LAPSES, Claiming
-from persistence.messaging.lanes import Lanes
-from persistence.messaging.queue import DEFAULT_LEASE
 from persistence.messaging.records import DEFAULT_CONSUMER, Claim
 from persistence.messaging.rounds import Outcome, play_round
 from persistence.store import Store
+from persistence.unit_of_work import QUEUES, lanes_of, lanes_type
 
 log = logging.getLogger("persistence")
 
@@ -43,21 +42,21 @@ class Worker:
     def __init__(
         self,
         store: Store,
-        queue: Literal["outbox", "inbox"],
+        queue: Literal["outbox", "inbox", "shards"],
         handler: Callable[[Any], Any],
         concurrency: int = 8,
         *,
         consumer: Id = DEFAULT_CONSUMER,
         name: Id | None = None,
         per_lane: int | None = None,
-        lease: timedelta = DEFAULT_LEASE,
+        lease: timedelta | None = None,
         timeout: timedelta | None = None,
         grace: timedelta = timedelta(seconds=30),
         poll: timedelta = timedelta(seconds=1),
         maintain_every: timedelta | None = timedelta(minutes=1),
     ) -> None:
-        if queue not in ("outbox", "inbox"):
-            raise InvalidInput("queue must be 'outbox' or 'inbox'.")
+        if queue not in QUEUES:
+            raise InvalidInput("queue must be 'outbox', 'inbox' or 'shards'.")
         if not callable(handler) or inspect.isgeneratorfunction(handler) or inspect.isasyncgenfunction(handler):
             raise InvalidInput("handler must be a function that takes a claim, and not a generator.")
         self._store = store
@@ -67,7 +66,7 @@ class Worker:
         self._consumer = identifier(consumer, "consumer")
         self._name = optional_identifier(name, "name")
         self._per_lane = None if per_lane is None else number(per_lane, "per_lane")
-        self._lease = duration(lease, "lease")
+        self._lease = duration(lanes_type(queue).default_lease if lease is None else lease, "lease")
         self._timeout = None if timeout is None else duration(timeout, "timeout") / 1e6
         self._grace = duration(grace, "grace", zero=True) / 1e6
         self._poll = duration(poll, "poll") / 1e6
@@ -183,8 +182,7 @@ class Worker:
     def _play(
         self, ended: list[Delivery], renewing: list[Delivery], wanted: int, idle: bool, first: bool, tx: Transaction
     ) -> Outcome[Delivery]:
-        policies, now = self._store._policies, tx.now()
-        lanes = Lanes(tx, self._queue, getattr(policies, self._queue), policies.events)
+        lanes, now = lanes_of(self._queue, self._store._policies, tx), tx.now()
         if first and self._name is not None:
             leases.expire_held_by(lanes, self._consumer, self._name, now)
         claiming = Claiming(lanes, self._consumer, self._lease, self._per_lane or 1, self._name, now, idle)

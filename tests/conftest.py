@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from contextlib import ExitStack
 
 import pytest
@@ -77,6 +79,12 @@ def store(open_store):
 
 
 @pytest.fixture
+def make(store):
+    """`make(BindingFactory, ...)` stores a record in a unit of its own."""
+    return lambda factory, **fields: store.run(lambda uow: factory(uow=uow, **fields))
+
+
+@pytest.fixture
 def engine(db):
     """The application's own engine."""
     engine = create_engine(engine_url(db))
@@ -111,3 +119,12 @@ def true_totals(engine):
             """)
         ).all()
     assert wrong == []
+
+
+@pytest.fixture
+def command(tmp_path):
+    def run(*arguments, env=None):
+        line = [sys.executable, "-m", "persistence", *map(str, arguments)]
+        return subprocess.run(line, cwd=tmp_path, env=env, capture_output=True, text=True)
+
+    return run

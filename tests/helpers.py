@@ -65,6 +65,11 @@ class Each:
         return call
 
 
+def repository(name):
+    """A fixture that is `Each` for this repository."""
+    return pytest.fixture(name=name)(lambda store: Each(store, name))
+
+
 def payloads(messages):
     return [message.payload for message in messages]
 
@@ -129,6 +134,10 @@ def everything(page, **filters):
         items += found.items
         if (cursor := found.cursor) is None:
             return items
+
+
+def items(entries):
+    return [entry.item for entry in entries]
 
 
 def ids(records):

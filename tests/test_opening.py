@@ -211,3 +211,11 @@ def test_opening_a_current_database_loads_no_alembic_and_prunes_nothing(db, stor
     with start_python("Store.open().close(); print('alembic' in sys.modules)", db, keyring) as process:
         assert process.communicate() == ("False\n", "")
     assert raw.value("SELECT count(*) FROM gw_counters") == 1
+
+
+def test_without_create_no_store_is_made(db, kind, open_store, tmp_path):
+    with pytest.raises(errors.NotFound if kind == "sqlite" else errors.SchemaMismatch, match="persistence upgrade"):
+        open_store(create=False)
+    assert list(tmp_path.iterdir()) == []
+    open_store()
+    assert Each(open_store(create=False), "state").next("n") == 1

@@ -31,3 +31,11 @@ def test_the_examples_run(page, tmp_path):
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr) == (0, "")
     assert done.stdout.splitlines() == re.findall(r"# prints: (.*)", program)
+
+
+def test_a_process_that_uses_only_the_queues_loads_no_other_subject(tmp_path):
+    code = "import sys; from persistence import Keyring, Store"
+    code += "; s = Store.open('a', keyring=Keyring.from_file('k', create=True))"
+    code += "; s.run(lambda uow: uow.outbox.enqueue(1, 'x')); s.close(); print('persistence.subjects' in sys.modules)"
+    runs = [subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True) for _ in "12"]
+    assert [run.stdout for run in runs] == ["True\n", "False\n"]  # The first has to migrate.

@@ -9,9 +9,11 @@ from persistence.dialects.base import Database
 from persistence.errors import SchemaMismatch
 
 
-def make_ready(transactor: Transactor, migrate: bool) -> None:
+def make_ready(transactor: Transactor, migrate: bool, create: bool) -> None:
     database, keys = transactor.database, transactor.context.keys
     revision = database.inspect(schema.current_revision)
+    if revision is None and not create:
+        raise SchemaMismatch("The database holds no store. Check its name, or run `persistence upgrade`.")
     if revision != schema.head():
         if revision is not None:
             if not migrate:

@@ -1,6 +1,6 @@
 """Keyset pages."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -16,6 +16,15 @@ class Page(Record, Generic[T]):
 
     items: list[T]
     cursor: str | None = None
+
+
+def all_items(page: Callable[..., "Page[T]"]) -> Iterator[T]:
+    """Go through every page of a list."""
+    found = page(limit=100)
+    yield from found.items
+    while found.cursor is not None:
+        found = page(limit=100, cursor=found.cursor)
+        yield from found.items
 
 
 class Listing:
@@ -35,7 +44,7 @@ class Listing:
                 return tuple(position)
         raise _foreign()
 
-    def before(self, cursor: str) -> tuple[int, ...]:
+    def numbers(self, cursor: str) -> tuple[int, ...]:
         """Where a page starts in a list that goes by numbers."""
         position = self.after(cursor)
         if not all(part.isascii() and part.isdigit() and len(part) < 19 for part in position):

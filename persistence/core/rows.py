@@ -4,6 +4,7 @@ from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Generic, Literal, TypeVar, cast
 
 from sqlalchemy import ColumnElement, Executable, Table, delete, select, tuple_, update
@@ -45,8 +46,16 @@ class Rows(Generic[M]):
     def fetch(self, tx: Transaction, statement: Statement, *arguments: Any) -> list[M]:
         return list(map(self._row, tx.rows(statement, *arguments)))
 
+    def split(self, joined: Sequence[Any]) -> tuple[M, Sequence[Any]]:
+        """The row at the start of a join's, and the other columns."""
+        width = len(self._table.c)
+        return self._row(joined[:width]), joined[width:]
+
     def all(self, tx: Transaction, lock: Lock = "none", /, **equal: Any) -> list[M]:
         """In the order of the primary key, so that two who lock the same rows cannot deadlock."""
+        if lock == "none":  # Asked for that order, PostgreSQL may read the whole table in it.
+            found = self.fetch(tx, self._statement(tx, self._finding, lock, *equal), *equal.values())
+            return sorted(found, key=attrgetter(*self._table.primary_key.columns.keys()))
         return self.fetch(tx, self._statement(tx, self._selecting, lock, *equal), *equal.values())
 
     def find(self, tx: Transaction, lock: Lock = "none", /, **unique: Any) -> M | None:
@@ -127,15 +136,17 @@ class Rows(Generic[M]):
         limit: int,
         cursor: str | None,
         item: Callable[[M], T],
+        oldest_first: bool = False,
     ) -> "Page[T]":
-        """Ordered by names, rising, or by numbers, falling. The columns must tell all rows apart."""
+        """Ordered by names, rising, or by numbers, by default falling. The columns must tell all rows apart."""
         columns = [self._table.c[name] for name in order]
         numbered = columns[0].type.python_type is int
         listing = Listing(" ".join([self.subject, *order]), len(order))
-        query = self.select().where(*where).order_by(*(column.desc() if numbered else column for column in columns))
+        falling = numbered and not oldest_first
+        query = self.select().where(*where).order_by(*(column.desc() if falling else column for column in columns))
         if cursor is not None:
-            here = tuple_(*columns)
-            query = query.where(here < listing.before(cursor) if numbered else here > listing.after(cursor))
+            here, last = tuple_(*columns), listing.numbers(cursor) if numbered else listing.after(cursor)
+            query = query.where(here < last if falling else here > last)
         rows = list(map(self._row, tx.query(query.limit(number(limit, "limit", most=LARGEST_PAGE) + 1))))
         return listing.page(rows, limit, lambda row: tuple(str(getattr(row, name)) for name in order), item)
 
@@ -153,7 +164,7 @@ class Rows(Generic[M]):
 
     def _place(self, name: str, column: Callable[[str], Any]) -> bytes:
         seal, bound_to = self._seals[name]
-        return seal.at(*[column(part) or "" for part in bound_to])
+        return seal.at(*[str(column(part) or "") for part in bound_to])
 
     def _statement(
         self, tx: Transaction, build: Callable[..., Executable], lock: Lock | None, *names: str

@@ -67,7 +67,7 @@ def encode_scope(scope: Scope) -> str:
 def encode_key(key: KeyName, what: str = "key") -> str:
     if not isinstance(key, tuple):
         return encode_lane(key, what)
-    name = "+" + _join(encode_lane(part, what) for part in key[:_LONGEST_KEY])
+    name = "+" + join_parts(encode_lane(part, what) for part in key[:_LONGEST_KEY])
     if not key or len(name.encode()) > _LONGEST_KEY:
         raise InvalidInput(f"{what} must have at least one part, and at most {_LONGEST_KEY} bytes in all.")
     return name
@@ -77,17 +77,21 @@ def encode_key(key: KeyName, what: str = "key") -> str:
 def decode_lane(name: str) -> Scope | str:
     if name[0] == "=":
         return name[1:]
-    parts, rest = [], name[1:]
-    while rest:
-        length, _, rest = rest.partition(":")
-        parts.append(rest[: int(length)])
-        rest = rest[int(length) + 1 :]
-    return Scope.trusted(dict(zip_longest(_PARTS, parts)))
+    return Scope.trusted(dict(zip_longest(_PARTS, split_parts(name[1:]))))
 
 
 def decode_scope(name: str) -> Scope:
     return cast(Scope, decode_lane(name))
 
 
-def _join(parts: Iterable[str]) -> str:
+def join_parts(parts: Iterable[str]) -> str:
     return " ".join(f"{len(part)}:{part}" for part in parts)
+
+
+def split_parts(rest: str) -> list[str]:
+    parts = []
+    while rest:
+        length, _, rest = rest.partition(":")
+        parts.append(rest[: int(length)])
+        rest = rest[int(length) + 1 :]
+    return parts

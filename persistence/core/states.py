@@ -19,9 +19,11 @@ class Move:
 class StateMachine:
     """A table of moves. Each state that it is asked about comes from a row that the transaction has locked."""
 
-    def __init__(self, subject: str, moves: Mapping[str, Move]) -> None:
+    def __init__(self, subject: str, moves: Mapping[str, Move], action: str = "{} a") -> None:
+        """`action` puts a verb before the subject, in an error."""
         self.subject = subject
         self.moves = moves
+        self._action = action
 
     def allows(self, verb: str, state: str) -> bool:
         return state in self.moves[verb].sources
@@ -31,7 +33,9 @@ class StateMachine:
         if not self.allows(verb, state):
             move = self.moves[verb]
             needed = " or ".join(source for source in move.sources if source != move.to)
-            raise StateConflict(f"Cannot {verb} a {self.subject} that is {state}. It must be {needed}.")
+            raise StateConflict(
+                f"Cannot {self._action.format(verb)} {self.subject} that is {state}. It must be {needed}."
+            )
 
     def move(self, tx: Transaction, rows: Rows[M], row: M, verb: str, **values: Any) -> M:
         """Make the move, and write the values with it. A repeat writes nothing."""

@@ -17,19 +17,19 @@ Target = str | os.PathLike[str] | URL | Engine
 _MEANT_AS_URL = re.compile(r"://|^\s*(postgres|sqlite)[\w+]*:|(^|\s)(host|dbname|password)=", re.IGNORECASE)
 
 
-def open_database(target: Target | None, timeout: float) -> Database:
+def open_database(target: Target | None, timeout: float, create: bool = True) -> Database:
     """The database at a path, a URL or an engine; with none of them, at `PERSISTENCE_URL`."""
     if target is None:
         target = os.environ.get("PERSISTENCE_URL", "").strip()
     if isinstance(target, Engine):
-        return _from_engine(target, timeout)
+        return _from_engine(target, timeout, create)
     if isinstance(target, URL):
-        return _from_url(target, timeout)
+        return _from_url(target, timeout, create)
     if not isinstance(target, str | os.PathLike) or not os.fspath(target) or "\0" in os.fspath(target):
         raise InvalidInput("Name the database with a path, a URL or a synchronous Engine, or set PERSISTENCE_URL.")
     if isinstance(target, str) and _MEANT_AS_URL.search(target):
-        return _from_url(_parse(target), timeout)
-    return sqlite.Sqlite(os.fspath(target), None, timeout)
+        return _from_url(_parse(target), timeout, create)
+    return sqlite.Sqlite(os.fspath(target), None, timeout, create)
 
 
 def prepare_engine(engine: Any) -> None:
@@ -56,16 +56,16 @@ def _parse(text: str) -> URL:
     return url
 
 
-def _from_url(url: URL, timeout: float) -> Database:
+def _from_url(url: URL, timeout: float, create: bool) -> Database:
     match url.get_backend_name().lower():
         case "sqlite":
-            return sqlite.Sqlite(url.database or sqlite.MEMORY, None, timeout)
+            return sqlite.Sqlite(url.database or sqlite.MEMORY, None, timeout, create)
         case "postgres" | "postgresql":
             return Postgres(url, None, timeout)
     raise InvalidInput(f"The database {url.get_backend_name()!r} is not supported. Use SQLite or PostgreSQL.")
 
 
-def _from_engine(engine: Engine, timeout: float) -> Database:
+def _from_engine(engine: Engine, timeout: float, create: bool) -> Database:
     url = engine.url
     if engine.dialect.is_async or engine.dialect.name not in ("sqlite", "postgresql"):
         raise InvalidInput("Store.open takes a synchronous SQLite or PostgreSQL engine. Pass the URL instead.")
@@ -73,4 +73,4 @@ def _from_engine(engine: Engine, timeout: float) -> Database:
         return Postgres(url, engine, timeout)
     if not url.database or url.database == sqlite.MEMORY or "uri" in url.query:
         raise InvalidInput("A SQLite engine must name a plain file. For a throwaway store, pass ':memory:'.")
-    return sqlite.Sqlite(url.database, engine, timeout)
+    return sqlite.Sqlite(url.database, engine, timeout, create)

@@ -96,7 +96,7 @@ class SqliteLink(Link):
 class Sqlite(Database):
     one_writer = True
 
-    def __init__(self, location: str, source: Engine | None, timeout: float) -> None:
+    def __init__(self, location: str, source: Engine | None, timeout: float, create: bool) -> None:
         if sqlite3.sqlite_version_info < _OLDEST_VERSION:
             raise errors.StoreUnavailable(f"SQLite {sqlite3.sqlite_version} is too old. Use 3.35 or later.")
         self._discard: Callable[[], object] | None = None
@@ -106,6 +106,8 @@ class Sqlite(Database):
             self._discard = weakref.finalize(self, _remove, folder, os.getpid())
             location = f"{folder}/store.db"
         self._path = absolute(location)
+        if not (create or os.path.exists(self._path)):  # noqa: PTH110 (It also answers for a folder that is closed.)
+            raise errors.NotFound(f"There is no database {self._path}. Check the path, or run `persistence upgrade`.")
         _create(self._path)
         url = URL.create("sqlite", database=str(self._path))
         super().__init__(url, source, timeout, {"check_same_thread": False, "cached_statements": 512})

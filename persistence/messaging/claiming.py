@@ -1,7 +1,7 @@
 """Chooses the lanes that have waited longest, and leases the messages at their fronts."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -56,6 +56,7 @@ class Claiming:
     holder: str | None
     now: int
     idle: bool | None = None
+    skip: Set[str] = frozenset()
     _token: str = field(default_factory=new_id)
     _runs: list[list[Claim]] = field(default_factory=list)
     _tidied: int = 0
@@ -90,8 +91,8 @@ class Claiming:
         # The database still has their old lease, and offers them if that has run out.
         seen = {lane.id for lane in acked if lane.ready_at is not None and lane.ready_at <= self.now}
         while wanted := limit - len(self._runs):
-            found = lanes.load(_ready, lanes.queue, self.consumer, self.now, wanted + len(seen))
-            ready = [lane for lane in found if lane.id not in seen][:wanted]
+            found = lanes.load(_ready, lanes.queue, self.consumer, self.now, wanted + len(seen) + len(self.skip))
+            ready = [lane for lane in found if lane.id not in seen and lane.name not in self.skip][:wanted]
             for lane in ready:
                 if lane.token is not None:
                     leases.lapse(lanes, lane, self.now)

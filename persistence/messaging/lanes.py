@@ -6,6 +6,7 @@ changes both in memory and saves them. Several lanes are locked in the order of 
 
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
+from datetime import timedelta
 from functools import partial
 from itertools import starmap
 from typing import Any
@@ -22,7 +23,7 @@ from persistence.core.transaction import Transaction
 from persistence.dialects.base import Database
 from persistence.messaging.events import Events
 from persistence.messaging.policies import EventPolicy, QueuePolicy
-from persistence.messaging.records import MessageState, Reason
+from persistence.messaging.records import Claim, MessageState, Reason
 from persistence.messaging.tables import UNIQUE_LANE, LaneRow, MessageRow
 
 PAYLOAD, PROGRESS, ERROR = Seal(MessageRow.payload), Seal(MessageRow.progress), Seal(MessageRow.error)
@@ -98,7 +99,9 @@ def select_stored() -> Query:
 
 
 class Lanes:
-    """The lanes of one queue, within one unit of work."""
+    """The lanes of one queue, within one unit of work. A message ends in `write_acked`, `close` or `bury`."""
+
+    default_lease = timedelta(seconds=60)
 
     def __init__(self, tx: Transaction, queue: str, policy: QueuePolicy, events: EventPolicy) -> None:
         self.tx = tx
@@ -172,6 +175,9 @@ class Lanes:
         m = message
         place = m.id, m.consumer, m.lane_id, m.seq, m.state, m.due_at, m.unapproved
         self.tx.send_each(_write, [(*place, m.attempts, m.lapses, m.uncertain, m.reason, m.error, erase)])
+
+    def write_acked(self, claims: list[Claim], now: int) -> None:
+        self.tx.send_each(_ack, [(claim.id, claim.consumer) for claim in claims], now + self.key_ttl)
 
     def line_up(self, lane: Lane, message: Stored, now: int) -> None:
         """Put a message at its lane's tail, or outside it until it is approved and its time has come."""
@@ -340,6 +346,16 @@ def _write(
         .values(unapproved=unapproved, uncertain=uncertain, reason=reason, error=error)
         .values(payload=case((erase, null()), else_=MessageRow.payload))
         .values(progress=case((erase, null()), else_=MessageRow.progress))
+    )
+
+
+@Statement
+def _ack(message_id: Str, consumer: Str, forget_at: Int) -> Executable:
+    return (
+        update(MessageRow)
+        .where(MessageRow.id == message_id, MessageRow.consumer == consumer)
+        .values(state="acked", attempts=MessageRow.attempts + 1, due_at=forget_at)
+        .values(lane_id=null(), payload=null(), progress=null(), error=null())
     )
 
 

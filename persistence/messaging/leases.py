@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from sqlalchemy import Executable, null, select, update
+from sqlalchemy import Executable, select, update
 
 from persistence.core.clock import duration
 from persistence.core.signals import topic
@@ -48,13 +48,13 @@ def ack(lanes: Lanes, locked: Mapping[int, Lane], claims: Iterable[Claim], now: 
         if seq != lane.head:
             raise StateConflict("A run is acked from its front. Ack the earlier claims of this lane first.")
         lane.head, lane.depth, lane.size = next_seq, lane.depth - 1, lane.size - size
-        acked.append((claim.id, claim.consumer))
+        acked.append(claim)
         if seq == lane.leased_to:
             lane.end_lease()
             ended.append(lane)
         else:
             begun[lane_id] = lane
-    lanes.tx.send_each(_ack, acked, now + lanes.key_ttl)
+    lanes.write_acked(acked, now)
     if begun:
         lanes.save(lane for lane in begun.values() if lane.token)
     # Whoever acks is alive and claims again, so other processes need not all be woken.
@@ -145,16 +145,6 @@ def _come_back(lanes: Lanes, lane: Lane, message: Stored, sent: bool, now: int) 
 def _backoff(lanes: Lanes, attempts: int) -> int:
     first = duration(lanes.policy.backoff, "backoff", zero=True)
     return min(first << min(attempts - 1, 64), duration(lanes.policy.max_backoff, "max_backoff", zero=True))
-
-
-@Statement
-def _ack(message_id: Str, consumer: Str, forget_at: Int) -> Executable:
-    return (
-        update(MessageRow)
-        .where(MessageRow.id == message_id, MessageRow.consumer == consumer)
-        .values(state="acked", attempts=MessageRow.attempts + 1, due_at=forget_at)
-        .values(lane_id=null(), payload=null(), progress=null(), error=null())
-    )
 
 
 @Statement

@@ -13,7 +13,7 @@ from persistence.core.scope import decode_lane
 from persistence.core.statements import Int, Query, Statement, Str
 from persistence.dialects.link import Row
 from persistence.errors import KeyUnavailable, Unreadable
-from persistence.messaging.lanes import ERROR, PAYLOAD, Lanes, shown_state
+from persistence.messaging.lanes import ERROR, PAYLOAD, PENDING, Lanes, shown_state
 from persistence.messaging.records import Addressed, Content, LaneStatus, Message
 from persistence.messaging.tables import LaneRow, MessageRow, key_space
 
@@ -44,6 +44,11 @@ def addressed(lanes: Lanes, consumer: str, context: int, cursor: str | None, lim
     listing = Listing("addressed", 1)
     rows = lanes.tx.rows(_addressed, lanes.queue, consumer, *listing.after(cursor), number(limit, "limit") + 1)
     return listing.page(rows, limit, lambda row: row[:1], with_context)
+
+
+def unsettled(lanes: Lanes) -> list[tuple[Message, int | None]]:
+    """Every pending message and dead letter, in each lane's order, with its not-before time."""
+    return [(_message(lanes, row[:-1]), row[-1]) for row in lanes.tx.rows(_unsettled, lanes.queue)]
 
 
 def lane_status(lanes: Lanes, consumer: str, name: str) -> LaneStatus:
@@ -135,6 +140,13 @@ def _copies(message_id: Str, queue: Str) -> Executable:
 @Statement
 def _by_key(key: Str, space: Str) -> Executable:
     return _messages(MessageRow.key == key, MessageRow.key_space == space)
+
+
+@Statement
+def _unsettled(queue: Str) -> Executable:
+    m = MessageRow
+    found = _messages(m.queue == queue, m.state.in_((*PENDING, "dead"))).add_columns(m.not_before)
+    return found.order_by(m.lane, m.consumer, m.seq.nulls_last(), m.id)
 
 
 def _in_state(state: str) -> Statement:

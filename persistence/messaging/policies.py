@@ -42,6 +42,12 @@ class OutboxPolicy(QueuePolicy):
     ttl: Span | None = timedelta(days=7)
 
 
+class ShardPolicy(QueuePolicy):
+    """`key_ttl` is also how long the ids of consumed messages are remembered."""
+
+    key_ttl: Span = timedelta(days=30)
+
+
 class EventPolicy(Value):
     max_age: Span | None = timedelta(days=30)
     max_events: Count | None = None
@@ -55,5 +61,6 @@ class DedupPolicy(Value):
 class Policies:
     outbox: OutboxPolicy
     inbox: InboxPolicy
+    shards: ShardPolicy
     events: EventPolicy
     dedup: DedupPolicy

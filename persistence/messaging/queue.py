@@ -1,4 +1,4 @@
-"""The queue that the outbox and the inbox are."""
+"""The queue that the outbox, the inbox and the shards are."""
 
 from collections.abc import Iterable
 from datetime import timedelta
@@ -19,8 +19,6 @@ from persistence.messaging.lanes import Lane, Lanes, Stored, select_lanes
 from persistence.messaging.records import DEFAULT_CONSUMER, Claim, LaneStatus, Message, MessageState
 from persistence.messaging.tables import LaneRow
 from persistence.sealing.redaction import error_text
-
-DEFAULT_LEASE = timedelta(seconds=60)
 
 MOVES = StateMachine(
     "message",
@@ -46,18 +44,26 @@ class Queue:
     def claim(
         self,
         limit: int = 1,
-        lease: timedelta = DEFAULT_LEASE,
+        lease: timedelta | None = None,
         *,
         per_lane: int = 1,
         consumer: Id = DEFAULT_CONSUMER,
         worker: Id | None = None,
+        skip: Iterable[LaneName] = (),
     ) -> list[Claim]:
-        """Lease up to `per_lane` messages from each of the `limit` lanes that have waited longest."""
-        lanes, count, length = self._lanes, number(limit, "limit"), duration(lease, "lease")
+        """Lease up to `per_lane` messages from each of the `limit` lanes that have waited longest, but for `skip`."""
+        lanes, count = self._lanes, number(limit, "limit")
+        length = duration(lanes.default_lease if lease is None else lease, "lease")
         name, holder = identifier(consumer, "consumer"), optional_identifier(worker, "worker")
         claiming = Claiming(lanes, name, length, number(per_lane, "per_lane"), holder, lanes.tx.now())
+        if skip != ():
+            claiming.skip = {encode_lane(lane) for lane in many(skip, "skip")}
         promote_scheduled(lanes, claiming.now)
         return [claim for run in claiming.take(count, claiming.now + length) for claim in run]
+
+    def confirm(self, claim: Claim) -> None:
+        """Raise `LeaseLost` unless the claim is still held. Nobody can take it until this unit ends."""
+        self._held(claim)
 
     def ack(self, claim: Claim) -> None:
         """The message is done with. Its content is erased and its key stays."""
@@ -189,10 +195,13 @@ class Queue:
         name = None if lane is None else encode_lane(lane)
         return lookup.set_aside(self._lanes, state, optional_identifier(consumer, "consumer"), name, cursor, limit)
 
-    def _lock(self, claims: list[Claim]) -> dict[int, Lane]:
+    def _check(self, claims: list[Claim]) -> None:
         queue = self._lanes.queue
         if not all(isinstance(claim, Claim) and claim.queue == queue for claim in claims):
             raise InvalidInput(f"That is not a claim from the {queue}. Pass what its claim() returned.")
+
+    def _lock(self, claims: list[Claim]) -> dict[int, Lane]:
+        self._check(claims)
         if len(claims) > 1:
             claims = sorted(claims, key=lambda claim: (claim.place.name, claim.consumer))
         return self._lanes.lock_ids([claim.place.lane_id for claim in claims], wait=True)

@@ -8,16 +8,17 @@ from sqlalchemy import Executable
 from persistence.core.clock import duration
 from persistence.core.retention import Rule, deleting
 from persistence.core.statements import Int, Statement, Str
+from persistence.core.transaction import Transaction
 from persistence.messaging.claiming import promote_scheduled, select_due
 from persistence.messaging.lanes import FINAL, Lanes, discard_excess, discarding, select_lanes
 from persistence.messaging.leases import lapse
-from persistence.messaging.policies import EventPolicy, QueuePolicy
+from persistence.messaging.policies import QueuePolicy
 from persistence.messaging.tables import LaneRow, MessageRow
 
 
-def queue_rules(queue: str, policy: QueuePolicy, events: EventPolicy) -> list[Rule]:
+def queue_rules(queue: str, policy: QueuePolicy, lanes_in: Callable[[Transaction], Lanes]) -> list[Rule]:
     def rule(name: str, sweep: Callable[[Lanes, int, int], int]) -> Rule:
-        return Rule(f"{queue}.{name}", lambda tx, limit: sweep(Lanes(tx, queue, policy, events), tx.now(), limit))
+        return Rule(f"{queue}.{name}", lambda tx, limit: sweep(lanes_in(tx), tx.now(), limit))
 
     rules = [rule("scheduled", promote_scheduled), rule("expired", _expire), rule("forgotten", _forget)]
     rules += [rule("paused_leases", _lapse_paused), rule("empty_lanes", _remove_empty_lanes)]

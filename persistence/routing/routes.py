@@ -23,10 +23,11 @@ class Routes:
     def __init__(self, tx: Transaction) -> None:
         self._tx = tx
 
-    def set(self, session: Id, *, account: Id, scope: Scope) -> Route:
+    def set(self, session: Id, *, account: Id, scope: Scope, at: datetime | None = None) -> Route:
         """Point a session at an account and a scope, wherever it pointed before."""
         values = identifier(session, "session"), identifier(account, "account"), encode_scope(scope)
-        return Route.of(ROUTES.fetch(self._tx, _upsert, *values, self._tx.now())[0])
+        time = self._tx.now() if at is None else instant(at, "at")
+        return Route.of(ROUTES.fetch(self._tx, _upsert, *values, time)[0])
 
     def find(self, session: Id) -> Route | None:
         row = ROUTES.find(self._tx, session=identifier(session, "session"))
@@ -38,6 +39,9 @@ class Routes:
         """The routes that lead to a scope, by session."""
         where = [RouteRow.scope == encode_scope(scope), *Filters(self._tx).matching(RouteRow, account=account)]
         return ROUTES.page(self._tx, where, ["session"], limit, cursor, Route.of)
+
+    def page(self, *, limit: int = 50, cursor: str | None = None) -> Page[Route]:
+        return ROUTES.page(self._tx, [], ["session"], limit, cursor, Route.of)
 
     def delete(self, session: Id) -> bool:
         return ROUTES.delete(self._tx, session=identifier(session, "session")) > 0

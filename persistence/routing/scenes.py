@@ -1,7 +1,9 @@
 """Which chats are admitted, and how the gateway behaves in each."""
 
+from datetime import datetime
 from typing import Any
 
+from persistence.core.clock import instant
 from persistence.core.inputs import Id, checked, choice, identifier, words
 from persistence.core.paging import Page
 from persistence.core.revisions import check_revision, required, revise
@@ -20,7 +22,13 @@ class Scenes:
         self._tx = tx
 
     def see(
-        self, scope: Scope, *, platform: Id | None = None, user_name: str | None = None, group_name: str | None = None
+        self,
+        scope: Scope,
+        *,
+        platform: Id | None = None,
+        user_name: str | None = None,
+        group_name: str | None = None,
+        at: datetime | None = None,
     ) -> Scene:
         """Note that a message arrived. An unknown chat starts pending, and a name that is not given stays."""
         tx = self._tx
@@ -28,7 +36,8 @@ class Scenes:
         news = {name: words(text, name) for name, text in given.items() if text not in (None, "")}
         if platform is not None:
             news["platform"] = identifier(platform, "platform")
-        row, now = self._lock(scope), tx.now()
+        now = tx.now() if at is None else instant(at, "at")
+        row = self._lock(scope)
         known = vars(self._record(row))
         news = {name: value for name, value in news.items() if value != known[name]}
         return self._record(SCENES.update(tx, row, **news, last_seen_at=max(now, row.last_seen_at or now)))

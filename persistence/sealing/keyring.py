@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from persistence.errors import InvalidInput, KeyUnavailable, NotFound
-from persistence.files import absolute, make_folder, sync_folder, write_new
+from persistence.files import absolute, make_folder, sync_folder, write_whole
 
 _HEADER = "# Keys of a persistence store. Keep this file secret and backed up: nothing opens without it.\n"
 _ENTRY = re.compile(r"gwk1:(primary|secondary):([0-9a-f]{8}):([0-9a-f]{64})")
@@ -197,11 +197,7 @@ def _read(file: Path) -> list[Key]:
 
 
 def _write(file: Path, keys: list[Key]) -> None:
-    draft = file.with_name(f"{file.name}.draft")
-    draft.unlink(missing_ok=True)
-    write_new(draft, (_HEADER + "\n".join(_entries(keys)) + "\n").encode())
-    draft.replace(file)
-    sync_folder(file.parent)
+    write_whole(file, (_HEADER + "\n".join(_entries(keys)) + "\n").encode())
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """factory-boy factories. Those of stored records go through the repositories: `BindingFactory(uow=uow)`."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime, time
 from typing import Any, TypeVar
@@ -9,10 +10,12 @@ from factory.declarations import LazyAttribute, Maybe, SelfAttribute, Sequence, 
 
 from persistence.core.scope import Scope
 from persistence.errors import InvalidInput, NotFound
+from persistence.history.records import HistoryEntry
 from persistence.routing.records import Binding, DefaultRule, Project, Route, Scene, SceneState, SideTopic
 from persistence.routing.schedules.records import Plan, PlanDetails, Run
 from persistence.routing.schedules.recurrence import Daily
 from persistence.routing.values import Anchor, Default, SceneSettings, TurnSettings
+from persistence.turns.records import Attempt, Generation, Kind, ProviderSession, Source
 from persistence.unit_of_work import UnitOfWork
 
 T = TypeVar("T")
@@ -58,6 +61,23 @@ class AnchorFactory(Factory[Anchor]):
 
     message = _numbered("message")
     time = Sequence(lambda number: datetime.fromtimestamp(1_700_000_000 + number, UTC))
+
+
+class SourceFactory(Factory[Source]):
+    class Meta:
+        model = Source
+
+    app = "bot"
+    chat = _numbered("chat")
+    message = _numbered("message")
+
+
+class ProviderSessionFactory(Factory[ProviderSession]):
+    class Meta:
+        model = ProviderSession
+
+    provider = "provider"
+    provider_session = _numbered("provider-session")
 
 
 class _Stored(Factory[T]):
@@ -203,3 +223,43 @@ class RunFactory(_Stored[Run]):
     @staticmethod
     def store(uow: UnitOfWork, plan: Plan | str, **fields: Any) -> Run:
         return uow.plans.run_now(_id(plan), **fields)
+
+
+class GenerationFactory(_Stored[Generation]):
+    class Meta:
+        model = Generation
+
+    runtime = _numbered("runtime")
+
+    @staticmethod
+    def store(uow: UnitOfWork, **fields: Any) -> Generation:
+        return uow.runtimes.start(**fields)
+
+
+class AttemptFactory(_Stored[Attempt]):
+    """`through` lists the checkpoints that it has passed since it was prepared."""
+
+    class Meta:
+        model = Attempt
+
+    generation = _stored(GenerationFactory)
+    source = SubFactory(SourceFactory)
+
+    @staticmethod
+    def store(uow: UnitOfWork, generation: Generation, through: Iterable[Kind] = (), **fields: Any) -> Attempt:
+        attempt = uow.turns.prepare(generation, **fields)
+        for kind in through:
+            attempt = uow.turns.checkpoint(generation, attempt.id, kind)
+        return attempt
+
+
+class HistoryEntryFactory(_Stored[HistoryEntry]):
+    class Meta:
+        model = HistoryEntry
+
+    conversation = SubFactory(ScopeFactory)
+    item = _numbered("text")
+
+    @staticmethod
+    def store(uow: UnitOfWork, **fields: Any) -> HistoryEntry | None:
+        return uow.history.append(**fields)

@@ -138,6 +138,12 @@ def test_a_populated_database_upgrades_from_every_revision(db, revision, raw, op
             assert (uow.routes.find("s").scope, uow.accounts.find("a").last_session) == (GROUP, "s")
             assert (uow.side_topics.find(GROUP, root="r").parent, run.instructions) == (binding.id, "Report.")
             assert uow.plans.get(run.plan).details.recurrence.days == ("mon",)
+        if revision >= "0003":
+            [entry], [shard], [attempt] = uow.history.window(GROUP), uow.shards.claim(), uow.turns.attempts().items
+            assert (entry.item, entry.sender, uow.shards.entries(shard)[0].item) == ("kept", "User", "frozen")
+            assert (uow.providers.find("agent").provider.folder, attempt.state) == ("/p", "ambiguous")
+            assert uow.turns.checkpoints(attempt.id).items[-1].details == "d"
+            assert persistence.decide(uow.turns.evidence(attempt.source)) == "defer"
 
 
 def test_an_older_schema_is_upgraded_only_when_asked(store, open_store, next_release, monkeypatch, raw):

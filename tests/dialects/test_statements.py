@@ -155,3 +155,28 @@ def test_the_active_binding_takes_one_statement(store, statements):
     with store.read() as uow:
         uow.bindings.active(CHAT)
     assert len(statements) == 1
+
+
+def test_no_statement_of_a_turn_or_of_history_scans_a_table(store, statements, scans):
+    cycle(store, statements, 36)
+    with store.unit_of_work() as uow:
+        turns, history, generation = uow.turns, uow.history, uow.runtimes.start("agent")
+        uow.inbox.receive(CHAT, "x", key=1)
+        turns.begin(generation, claim := uow.inbox.claim()[0])
+        generation = uow.runtimes.start("agent", previous_is_gone=True)
+        attempt = turns.begin(generation, claim).attempt
+        turns.checkpoint(generation, attempt, "write_attempted"), turns.finish(generation, attempt)
+        history.append(CHAT, "x", message=1), history.append(CHAT, "y", message=1, delivery="pushed")
+        history.mark_acked(CHAT, 1), history.append_exchange(CHAT, ["call", "result"]), history.window(CHAT, 1)
+        uow.shards.freeze(CHAT, [1, history.window(CHAT)[1]], "p"), history.pop(CHAT)
+        uow.shards.ack(uow.shards.claim()[0])
+    used = dict(statements)
+    assert len(used) > 35
+    assert scans(used) == []
+
+
+def test_an_append_takes_two_statements_and_a_window_one(store, statements):
+    Each(store, "history").append(CHAT, "x")
+    with store.read() as uow:
+        uow.history.window(CHAT)
+    assert len(statements) == 1 + 2 + 1

@@ -9,7 +9,15 @@ import persistence
 from persistence import Keyring, errors
 from persistence.core.tables import Seal
 from persistence.sealing.cipher import Opener, key_id_of
-from persistence.testing.factories import DefaultRuleFactory, PlanFactory, ProjectFactory, RunFactory
+from persistence.testing.factories import (
+    AttemptFactory,
+    DefaultRuleFactory,
+    GenerationFactory,
+    PlanFactory,
+    ProjectFactory,
+    ProviderSessionFactory,
+    RunFactory,
+)
 from tests.helpers import CHAT, DAY, MINUTE, PRIVATE, Each, drain, only_sqlite, payloads
 
 COLUMNS = [column for table in persistence.metadata.tables.values() for column in table.columns]
@@ -31,6 +39,7 @@ def records(store):
         messaging = [claim, uow.outbox.dead_letters(), uow.inbox.addressed(), uow.state.entry("k"), uow.events.read()]
         project = ProjectFactory(uow=uow, cwd=PRIVATE)
         plan = PlanFactory(uow=uow, project=project, name=PRIVATE, instructions=PRIVATE, creator="u")
+        generation, provider = GenerationFactory(uow=uow, thread="t"), ProviderSessionFactory(folder=PRIVATE)
         return [
             *messaging,
             project,
@@ -40,6 +49,10 @@ def records(store):
             uow.plans.create(plan.details, target=CHAT, creator="u", request_id=PRIVATE),
             uow.runs.release(RunFactory(uow=uow, plan=plan).id, error=PRIVATE),
             RunFactory(uow=uow, plan=plan),
+            uow.history.append(CHAT, PRIVATE, sender=PRIVATE, media=[PRIVATE]),
+            persistence.NewEntry(item=PRIVATE, sender=PRIVATE, media=PRIVATE),
+            uow.providers.save(generation, provider),
+            uow.turns.checkpoints(AttemptFactory(uow=uow, generation=generation, provider=provider).id),
         ]
 
 
@@ -56,7 +69,7 @@ def test_every_sealed_value_opens_from_its_declaration_alone(records, engine, ke
             rows = connection.execute(select(column, *identity).where(column.is_not(None))).all()
             assert rows, column
             for sealed, *row in rows:
-                assert Opener(keyring).open(sealed, Seal(column).at(*(part or "" for part in row)))
+                assert Opener(keyring).open(sealed, Seal(column).at(*(str(part or "") for part in row)))
 
 
 def test_no_row_and_no_repr_shows_content_or_keys(records, raw, keyring, store):

@@ -1,0 +1,1 @@
+"""Conversations, their windows and their shards."""

@@ -1,0 +1,43 @@
+"""History entries, going in and coming out."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import Field, SkipValidation
+
+from persistence.core.inputs import Id, Record, Value
+from persistence.core.scope import Scope
+
+Delivery = Literal["pushed", "acked"]
+
+
+class NewEntry(Value):
+    """An item with what `append` takes as keywords. Neighbours with the same `exchange` stay together."""
+
+    item: Any = Field(repr=False)
+    sender: SkipValidation[Id | None] = Field(None, repr=False)
+    role: SkipValidation[Id | None] = None
+    at: SkipValidation[datetime | None] = None
+    message: SkipValidation[Id | None] = None
+    media: Any = Field(None, repr=False)
+    delivery: SkipValidation[Delivery | None] = None
+    exchange: SkipValidation[Id | None] = None
+
+
+class HistoryEntry(Record):
+    """`delivery` is None unless it is a reply that was sent. `exchange` is the first number of its exchange.
+
+    If it is `unreadable`, what is damaged of its item, sender and media is None.
+    """
+
+    conversation: Scope | str
+    seq: int
+    item: Any = Field(repr=False)
+    sender: str | None = Field(repr=False)
+    role: str | None
+    at: datetime
+    message: str | None
+    media: Any = Field(repr=False)
+    delivery: Delivery | None
+    exchange: int
+    unreadable: bool

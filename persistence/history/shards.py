@@ -1,0 +1,113 @@
+"""Entries that are frozen with a payload, and queued for the agent or a memory service."""
+
+from collections.abc import Iterable, Iterator
+from hashlib import blake2b
+
+from sqlalchemy import Executable, null, select, update
+
+from persistence.core.inputs import LARGEST_NUMBER, Id, identifier, many
+from persistence.core.retention import Rule, deleting
+from persistence.core.scope import LaneName, encode_lane
+from persistence.core.statements import Int, Statement, Str
+from persistence.errors import InvalidInput, NotFound, StateConflict
+from persistence.history import reading, writing
+from persistence.history.records import HistoryEntry
+from persistence.history.tables import FREE, HistoryRow
+from persistence.messaging import intake
+from persistence.messaging.lanes import Lane
+from persistence.messaging.queue import Queue
+from persistence.messaging.records import DEFAULT_CONSUMER, Claim, Receipt
+from persistence.messaging.tables import MessageRow
+
+
+class Shards(Queue):
+    """An ack consumes a shard's entries. One that ends in any other way gives them back."""
+
+    def freeze(self, conversation: LaneName, entries: Iterable[HistoryEntry | Id], payload: object) -> Receipt:
+        """Take entries, or received messages by their ids, out of the window. The same set gives the same shard."""
+        lanes, tx, name = self._lanes, self._lanes.tx, encode_lane(conversation, "conversation")
+        shard = intake.draft(lanes, conversation, payload)
+        with tx.savepoint():
+            writing.lock(tx, name)
+            seqs = self._numbers(name, many(entries, "entries"))
+            key = blake2b(repr(sorted(seqs)).encode(), digest_size=16).hexdigest()
+            if earlier := self.find(conversation, key):
+                if earlier.state in ("queued", "leased", "acked"):
+                    return Receipt(id=earlier.id, created=False, state=earlier.state)
+                tx.change(_drop_key, earlier.id, DEFAULT_CONSUMER)  # It has given them back.
+            self._check_free_and_whole(name, seqs)
+            for first, last in _stretches(seqs):
+                tx.send_each(_own, [(first, last)], name, key)
+            writing.raise_revision(tx, name)
+            return intake.put(lanes, DEFAULT_CONSUMER, [shard._replace(key=key)], intake.terms(lanes, False))[0]
+
+    def entries(self, claim: Claim) -> list[HistoryEntry]:
+        """The entries of a claimed shard, oldest first. A read unit will do."""
+        self._check([claim])
+        tx, name = self._lanes.tx, claim.place.name
+        return reading.entries(tx, name, reading.newest(tx, name, str(claim.key), LARGEST_NUMBER))
+
+    def retry(self, message_id: Id, *, consumer: Id | None = None) -> None:
+        raise StateConflict("A dead shard has given its entries back, so it cannot be retried. Freeze them again.")
+
+    def _lock(self, claims: list[Claim]) -> dict[int, Lane]:
+        # The conversation before its lane, as in a unit that appends and then freezes.
+        self._check(claims)
+        for name in sorted({claim.place.name for claim in claims}):
+            writing.lock(self._lanes.tx, name)
+        return super()._lock(claims)
+
+    def _numbers(self, name: str, chosen: list[HistoryEntry | Id]) -> set[int]:
+        if not chosen:
+            raise InvalidInput("A shard needs at least one entry.")
+        entries = [one for one in chosen if isinstance(one, HistoryEntry)]
+        if any(encode_lane(entry.conversation) != name for entry in entries):
+            raise InvalidInput("An entry belongs to another conversation. A shard holds those of one.")
+        ids = {identifier(one, "A message id") for one in chosen if not isinstance(one, HistoryEntry)}
+        space = writing.message_space(name, False)
+        found = {
+            row[0]: row[3] for row in self._lanes.tx.rows_each(writing.find_messages, [(one,) for one in ids], space)
+        }
+        if missing := ids - found.keys():
+            raise NotFound(f"The conversation has no received message {min(missing)!r}. It may have been removed.")
+        return {*found.values(), *(entry.seq for entry in entries)}
+
+    def _check_free_and_whole(self, name: str, seqs: set[int]) -> None:
+        around = {seq + step for seq in seqs for step in (0, 1)}
+        exchanges: dict[int, int] = dict(self._lanes.tx.rows_each(_exchange_of, [(seq,) for seq in around], name))
+        if gone := seqs - exchanges.keys():
+            raise StateConflict(f"Entry {min(gone)} is in another shard, or was removed. Read the window again.")
+        if any(first < seq and (seq in seqs) != (seq - 1 in seqs) for seq, first in exchanges.items()):
+            raise InvalidInput("That would split an exchange. Freeze all of its entries, or none.")
+
+
+def _stretches(seqs: set[int]) -> Iterator[tuple[int, int]]:
+    firsts, lasts = ([seq for seq in sorted(seqs) if seq + step not in seqs] for step in (-1, 1))
+    return zip(firsts, lasts, strict=True)
+
+
+@Statement
+def _exchange_of(seq: Int, name: Str) -> Executable:
+    h = HistoryRow
+    return select(h.seq, h.exchange).where(h.seq == seq, h.conversation == name, h.shard == FREE)
+
+
+@Statement
+def _own(first: Int, last: Int, name: Str, key: Str) -> Executable:
+    # Not for a batch, with which PostgreSQL may read the whole conversation once for each entry.
+    h = HistoryRow
+    return update(h).where(h.conversation == name, h.shard == FREE, h.seq.between(first, last)).values(shard=key)
+
+
+@Statement
+def _drop_key(message_id: Str, consumer: Str) -> Executable:
+    shard = update(MessageRow).where(MessageRow.id == message_id, MessageRow.consumer == consumer)
+    return shard.values(key=null(), key_space=null())
+
+
+@Statement
+def _forget(now: Int, limit: Int) -> Executable:
+    return deleting(HistoryRow, limit, HistoryRow.forget_at <= now, order_by=HistoryRow.forget_at)
+
+
+RETENTION = Rule("history.consumed", lambda tx, limit: tx.change(_forget, tx.now(), limit))

@@ -1,0 +1,95 @@
+"""An inbound message's choice of runtime, its reservation, and the evidence about it."""
+
+from typing import Any
+
+from sqlalchemy import Executable, select
+
+from persistence.core.statements import Statement, Str
+from persistence.core.transaction import Transaction
+from persistence.errors import OwnershipConflict
+from persistence.turns.moves import RESERVATION_MOVES, reservation_for
+from persistence.turns.records import Evidence, Source, attempt_of, checkpoint_of, dispatch_of, encode_source
+from persistence.turns.retention import forget_at
+from persistence.turns.tables import (
+    ATTEMPTS,
+    CHECKPOINTS,
+    DISPATCHES,
+    AttemptRow,
+    CheckpointRow,
+    DispatchRow,
+    GenerationRow,
+)
+
+
+def lock(tx: Transaction, source: Source, runtime: str) -> tuple[DispatchRow, Evidence]:
+    """A message's row, and the evidence before this call. If nothing was known, `runtime` becomes its choice."""
+    name, now = encode_source(source), tx.now()
+    first = {"app": source.app, "chat": source.chat, "runtime": runtime, "state": "chosen", "reconciled": False}
+    while True:
+        if row := DISPATCHES.try_insert(tx, id=name, **first, created_at=now, forget_at=forget_at(tx)):
+            return row, Evidence.trusted({"dispatch": None, "attempts": (), "checkpoints": ()})
+        if row := DISPATCHES.find(tx, "exclusive", id=name):
+            return row, evidence(tx, source)
+
+
+def evidence(tx: Transaction, source: Source) -> Evidence:
+    """One statement, and so one snapshot in any kind of unit."""
+    dispatch, attempts, checkpoints = None, {}, []
+    for row in tx.rows(_evidence, encode_source(source)):
+        own, rest = DISPATCHES.split(row)
+        attempt, rest = ATTEMPTS.split(rest)
+        checkpoint, _ = CHECKPOINTS.split(rest)
+        dispatch = dispatch_of(own)
+        if attempt.id is not None:
+            attempts[attempt.seq] = attempt_of(attempt)
+        if checkpoint.kind is not None:
+            checkpoints.append(checkpoint_of(checkpoint))
+    return Evidence(
+        dispatch=dispatch,
+        attempts=tuple(attempts[seq] for seq in sorted(attempts)),
+        checkpoints=tuple(sorted(checkpoints, key=lambda one: (one.attempt, one.position))),
+    )
+
+
+def require_runtime(row: DispatchRow, runtime: str) -> None:
+    if row.runtime != runtime:
+        raise OwnershipConflict(f"The message's runtime is {row.runtime!r}, and that never changes. Handle it there.")
+
+
+def reserve(tx: Transaction, row: DispatchRow, generation: GenerationRow, **values: Any) -> DispatchRow:
+    """Make the reservation, or reset it. The caller has found that the message may run."""
+    if row.session not in (None, generation.session):
+        raise OwnershipConflict(f"The message is reserved for the session {row.session!r}. Replay it there.")
+    owner = {"session": generation.session, "generation": generation.id}
+    return _move(tx, row, "reserved", unsettled_seq=row.seq, **owner, **values)
+
+
+def follow(tx: Transaction, attempt: AttemptRow, replayable: bool) -> None:
+    """Bring a message's reservation in line with its last attempt."""
+    row, state = DISPATCHES.get(tx, "exclusive", id=attempt.source), str(reservation_for(attempt))
+    closed = attempt.state in ("settled", "cancelled")
+    reconciled = bool(row.reconciled) or attempt.outcome in ("incorporated", "dismissed", "retry")
+    _move(
+        tx,
+        row,
+        state,
+        linked=None if state in ("reserved", "cancelled") else attempt.steers,
+        unsettled_seq=row.seq if replayable or not closed else None,
+        reconciled=reconciled,
+        forget_at=forget_at(tx, reconciled) if closed else None,
+    )
+
+
+def _move(tx: Transaction, row: DispatchRow, state: str, **values: Any) -> DispatchRow:
+    if row.state != state:
+        RESERVATION_MOVES.check(state, row.state)
+    return DISPATCHES.update(tx, row, state=state, **values)
+
+
+@Statement
+def _evidence(name: Str) -> Executable:
+    # A written attempt is never replayed, whatever its log says, and that log may be long.
+    unwritten = (CheckpointRow.attempt == AttemptRow.id) & (AttemptRow.delivery == "prepared")
+    rows = select(DispatchRow.__table__, AttemptRow.__table__, CheckpointRow.__table__).select_from(DispatchRow)
+    rows = rows.outerjoin(AttemptRow, AttemptRow.source == DispatchRow.id).outerjoin(CheckpointRow, unwritten)
+    return rows.where(DispatchRow.id == name)

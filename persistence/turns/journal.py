@@ -1,0 +1,259 @@
+"""Journals each turn, and says after a crash which messages may run again."""
+
+from datetime import timedelta
+from typing import Unpack
+
+from persistence.core.clock import duration
+from persistence.core.inputs import Id, checked, choice, flag, identifier, optional_identifier, words
+from persistence.core.paging import Page
+from persistence.core.transaction import Transaction
+from persistence.errors import Conflict, InvalidInput, OwnershipConflict, StateConflict
+from persistence.messaging.events import Events
+from persistence.messaging.inbox import Inbox
+from persistence.messaging.records import Claim
+from persistence.routing.filters import Filters
+from persistence.turns import dispatches, fence, preparing, reconciling
+from persistence.turns.checkpoints import Log, Step, checked_step
+from persistence.turns.decision import decide, require
+from persistence.turns.moves import GENERATION_MOVES, WRITTEN
+from persistence.turns.preparing import Options
+from persistence.turns.records import (
+    Attempt,
+    AttemptState,
+    Checkpoint,
+    Dispatch,
+    Evidence,
+    Generation,
+    Kind,
+    Outcome,
+    Reconciled,
+    Resolution,
+    Source,
+    Turn,
+    attempt_of,
+    checkpoint_of,
+    dispatch_of,
+)
+from persistence.turns.tables import (
+    ATTEMPTS,
+    CHECKPOINTS,
+    DISPATCHES,
+    GENERATIONS,
+    AttemptRow,
+    CheckpointRow,
+    DispatchRow,
+    GenerationRow,
+)
+
+_PARKED = "The message may have reached the agent, so it waits for a human. Reconcile its attempt."
+_OTHER_LANE = (
+    "This message id was journaled in another topic of the chat. Give messages keys that are unique in a chat."
+)
+
+
+class Turns:
+    """A method that takes a generation raises `LeaseLost` unless that holds its runtime's lease."""
+
+    def __init__(self, tx: Transaction, inbox: Inbox, events: Events) -> None:
+        self._tx = tx
+        self._inbox = inbox
+        self._log = Log(tx, events)
+
+    def begin(self, generation: Generation, claim: Claim, **options: Unpack[Options]) -> Turn:
+        """A handler's first call. It prepares an attempt if the message may run, and parks one that is in doubt."""
+        source, new = Source.of(claim), preparing.draft(**options)
+        with self._tx.savepoint():
+            holder = self._admit(generation, claim)
+            row, evidence = dispatches.lock(self._tx, source, holder.runtime)
+            if row.lane not in (None, claim.place.name):
+                self._inbox.fail(claim, _OTHER_LANE, permanent=True, sent=False)
+                return Turn(decision="defer", attempt=None)
+            if (decision := decide(evidence)) in ("done", "skip"):
+                return Turn(decision=decision, attempt=None)
+            dispatches.require_runtime(row, holder.runtime)
+            if (row.generation, row.inbox_id, row.token) == (holder.id, claim.id, claim.token):
+                raise StateConflict("This claim has begun its turn already. Go on with the attempt that it got.")
+            if decision == "defer":
+                self._park(claim, row, evidence)
+                return Turn(decision=decision, attempt=None)
+            attempt = preparing.for_message(self._log, holder, row, evidence, new, new.prepared, claim)
+            return Turn(decision=decision, attempt=attempt.id)
+
+    def checkpoint(
+        self,
+        generation: Generation,
+        attempt_id: Id,
+        kind: Kind,
+        *,
+        item: Id | None = None,
+        thread: Id | None = None,
+        turn: Id | None = None,
+        outcome: Outcome | None = None,
+        reason: Id | None = None,
+        details: object = None,
+    ) -> Attempt:
+        """Record a step. Commit "write_attempted" before the agent gets a byte. An exact repeat changes nothing."""
+        step = checked_step(choice(kind, "kind", Kind), item, thread, turn, outcome, reason, details)
+        with self._tx.savepoint():
+            holder, row = self._own(generation, attempt_id)
+            if kind == "write_attempted" and row.state == "prepared":
+                GENERATION_MOVES.check("hand work to", holder.state)
+                if row.steers is not None:
+                    preparing.running_turn(self._log, holder, row.steers, "ambiguous", "active")
+            if kind == "thread_initialised":
+                GENERATIONS.write_once(self._tx, holder, "thread", str(step.thread))
+            return attempt_of(self._log.record(row, step))
+
+    def finish(
+        self, generation: Generation, attempt_id: Id, outcome: Outcome | None = None, *, turn: Id | None = None
+    ) -> Attempt:
+        """Settle a written attempt, with the checkpoints that it lacks. Call it in the unit that enqueues the reply."""
+        ended = checked_step("ended", turn=turn, outcome=outcome)
+        steps = Step("response_seen"), Step("accepted"), ended, Step("reply_delivered")
+        with self._tx.savepoint():
+            _, row = self._own(generation, attempt_id)
+            if row.state != "settled" or row.outcome not in ("completed", "failed", "interrupted"):
+                row = self._log.record(row, *(step._replace(implied=True) for step in steps))
+            if outcome not in (None, row.outcome) or ended.turn not in (None, row.turn):
+                raise Conflict(f"The attempt has ended already, as {row.outcome}, and that never changes.")
+            return attempt_of(row)
+
+    def evidence(self, message: Claim | Source) -> Evidence:
+        """For `decide` and `replay`."""
+        return dispatches.evidence(self._tx, _source(message))
+
+    def replay(self, generation: Generation, claim: Claim, evidence: Evidence, **options: Unpack[Options]) -> Attempt:
+        """Prepare the next attempt, if the evidence is still as the caller saw it and says "recover"."""
+        source, new = Source.of(claim), preparing.draft(**options)
+        with self._tx.savepoint():
+            holder = self._admit(generation, claim)
+            row, current = dispatches.lock(self._tx, source, holder.runtime)
+            if current != evidence:
+                raise StateConflict("The evidence has changed since it was read. Read it again, and decide anew.")
+            require(current, "recover")
+            return attempt_of(preparing.for_message(self._log, holder, row, current, new, new.prepared, claim))
+
+    def choose(self, message: Claim | Source, runtime: Id) -> str:
+        """Fix a message's runtime unless it has one. Returns the one that it has."""
+        source, name = _source(message), identifier(runtime, "runtime")
+        fence.lock_runtime(self._tx, name)
+        return dispatches.lock(self._tx, source, name)[0].runtime
+
+    def reserve(self, generation: Generation, message: Claim | Source) -> Dispatch:
+        """Reserve a message that may run, ahead of its attempt."""
+        tx, source = self._tx, _source(message)
+        with tx.savepoint():
+            holder = fence.holder(tx, generation)
+            row, evidence = dispatches.lock(tx, source, holder.runtime)
+            dispatches.require_runtime(row, holder.runtime)
+            require(evidence, "new", "recover")
+            return dispatch_of(dispatches.reserve(tx, row, holder))
+
+    def prepare(self, generation: Generation, *, source: Source | None = None, **options: Unpack[Options]) -> Attempt:
+        """An attempt without a claim, such as a scheduled run's. Its generation need not hold the lease yet."""
+        new = preparing.draft(**options)
+        return attempt_of(preparing.without_claim(self._log, generation, source, new, new.prepared))
+
+    def cancel_queued(
+        self, generation: Generation, *, reason: Id, source: Source | None = None, **options: Unpack[Options]
+    ) -> Attempt:
+        """Record a queued send that was given up before it was prepared. It needs no lease."""
+        options.setdefault("method", "queue")
+        new = preparing.draft(**options)
+        if new.method != "queue" or new.provider:
+            raise InvalidInput("Only a queued send, without a provider session, can first appear as cancelled.")
+        first = checked_step("cancelled", reason=identifier(reason, "reason"))
+        return attempt_of(preparing.without_claim(self._log, generation, source, new, first))
+
+    def reconcile(
+        self,
+        attempt_id: Id,
+        resolution: Resolution,
+        *,
+        actor: Id,
+        reason: str,
+        accept_duplicate: bool = False,
+        new_attempt: Id | None = None,
+    ) -> Reconciled:
+        """Settle an ambiguous attempt, once. A retry puts its message back into the inbox."""
+        key, retry = identifier(attempt_id, "attempt_id"), optional_identifier(new_attempt, "new_attempt")
+        decision = Step("reconciled", outcome=choice(resolution, "resolution", Resolution))
+        decision = decision._replace(actor=identifier(actor, "actor"), details=words(reason, "reason"))
+        if resolution == "retry":
+            if not flag(accept_duplicate, "accept_duplicate"):
+                raise InvalidInput(
+                    "A retry may repeat what the agent did. If that is fine, pass accept_duplicate=True."
+                )
+            retry = retry or self._tx.context.new_id()
+        elif retry is not None:
+            raise InvalidInput("Only a retry has a new attempt. Leave new_attempt out.")
+        return reconciling.reconcile(self._log, self._inbox, key, decision, retry)
+
+    def get(self, attempt_id: Id) -> Attempt:
+        return attempt_of(ATTEMPTS.get(self._tx, id=identifier(attempt_id, "attempt_id")))
+
+    def checkpoints(self, attempt_id: Id, *, limit: int = 100, cursor: str | None = None) -> Page[Checkpoint]:
+        """In the order in which they were recorded."""
+        tx, where = self._tx, [CheckpointRow.attempt == self.get(attempt_id).id]
+
+        def record(row: CheckpointRow) -> Checkpoint:
+            return checkpoint_of(row, CHECKPOINTS.try_open(tx, row, "details"))
+
+        return CHECKPOINTS.page(tx, where, ["position"], limit, cursor, record, oldest_first=True)
+
+    def attempts(
+        self,
+        *,
+        runtime: Id | None = None,
+        generation: Id | None = None,
+        state: AttemptState | None = None,
+        parked: bool | None = None,
+        limit: int = 50,
+        cursor: str | None = None,
+    ) -> Page[Attempt]:
+        """Oldest first. The parked ones wait for `reconcile`."""
+        state = state and choice(state, "state", AttemptState)
+        where = Filters(self._tx).matching(AttemptRow, runtime=runtime, generation=generation, state=state)
+        where.whether(parked, "parked", AttemptRow.parked_at.is_not(None))
+        return ATTEMPTS.page(self._tx, where, ["seq"], limit, cursor, attempt_of, oldest_first=True)
+
+    def unsettled(
+        self,
+        *,
+        app: Id | None = None,
+        chat: Id | None = None,
+        older_than: timedelta | None = None,
+        limit: int = 50,
+        cursor: str | None = None,
+    ) -> Page[Dispatch]:
+        """The messages that await their turn, the end of it, or a human. Oldest first."""
+        where = Filters(self._tx).matching(DispatchRow, app=app, chat=chat)
+        where.append(DispatchRow.unsettled_seq.is_not(None))
+        if older_than is not None:
+            where.append(DispatchRow.created_at <= self._tx.now() - duration(older_than, "older_than", zero=True))
+        return DISPATCHES.page(self._tx, where, ["unsettled_seq"], limit, cursor, dispatch_of, oldest_first=True)
+
+    def _admit(self, generation: Generation, claim: Claim) -> GenerationRow:
+        self._inbox.confirm(claim)
+        holder = fence.holder(self._tx, generation)
+        GENERATION_MOVES.check("hand work to", holder.state)
+        return holder
+
+    def _own(self, generation: Generation, attempt_id: Id) -> tuple[GenerationRow, AttemptRow]:
+        holder = fence.holder(self._tx, generation)
+        row = ATTEMPTS.get(self._tx, id=identifier(attempt_id, "attempt_id"))
+        if row.generation != holder.id:
+            raise OwnershipConflict(f"Attempt {row.id!r} belongs to the generation {row.generation!r}. Leave it.")
+        return holder, row
+
+    def _park(self, claim: Claim, row: DispatchRow, evidence: Evidence) -> None:
+        """The handler that wrote it has lost its claim, so nobody is left to finish it."""
+        for attempt in evidence.attempts:
+            if attempt.state in WRITTEN:
+                self._log.park(ATTEMPTS.get(self._tx, id=attempt.id), "redelivered")
+        DISPATCHES.update(self._tx, row, inbox_id=claim.id, consumer=claim.consumer)
+        self._inbox.fail(claim, _PARKED, permanent=True)
+
+
+def _source(message: Claim | Source) -> Source:
+    return Source.of(message) if isinstance(message, Claim) else checked(message, Source, "message")

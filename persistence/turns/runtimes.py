@@ -1,0 +1,144 @@
+"""Which run of an agent process may speak for its runtime."""
+
+import os
+import socket
+
+from persistence.core.inputs import Id, flag, identifier, optional_identifier
+from persistence.core.paging import Page
+from persistence.core.transaction import Transaction
+from persistence.errors import InvalidInput, OwnershipConflict, StateConflict
+from persistence.messaging.events import Events
+from persistence.turns import fence
+from persistence.turns.checkpoints import Log
+from persistence.turns.moves import GENERATION_MOVES, LEASE_MOVES, WRITTEN
+from persistence.turns.records import Generation, RuntimeLease
+from persistence.turns.retention import forget_at
+from persistence.turns.tables import ATTEMPTS, GENERATIONS, PROVIDERS, RUNTIMES, GenerationRow, RuntimeRow
+
+
+class Runtimes:
+    """A runtime's lease has no timeout: only someone who knows that its process is gone can end it."""
+
+    def __init__(self, tx: Transaction, events: Events) -> None:
+        self._tx = tx
+        self._log = Log(tx, events)
+
+    def start(
+        self,
+        runtime: Id,
+        *,
+        previous_is_gone: bool = False,
+        session: Id | None = None,
+        thread: Id | None = None,
+        host: Id | None = None,
+        boot: Id | None = None,
+    ) -> Generation:
+        """Create a generation and activate it. With `previous_is_gone`, a lease that is held is taken over first."""
+        with self._tx.savepoint():
+            if flag(previous_is_gone, "previous_is_gone"):
+                lease = fence.lock_runtime(self._tx, identifier(runtime, "runtime"))
+                if lease.generation is not None:
+                    self._take_over(lease, GENERATIONS.get(self._tx, id=lease.generation))
+            return self.activate(self.create(runtime, session=session, thread=thread, host=host, boot=boot))
+
+    def create(
+        self,
+        runtime: Id,
+        *,
+        session: Id | None = None,
+        thread: Id | None = None,
+        host: Id | None = None,
+        boot: Id | None = None,
+    ) -> Generation:
+        """By default the session is the runtime's name, the host this machine's, and the boot this process's id."""
+        tx, name = self._tx, identifier(runtime, "runtime")
+        values = {
+            "session": optional_identifier(session, "session") or name,
+            "thread": optional_identifier(thread, "thread"),
+            "host": optional_identifier(host, "host") or socket.gethostname(),
+            "boot": optional_identifier(boot, "boot") or str(os.getpid()),
+        }
+        with tx.savepoint():
+            fence.lock_runtime(tx, name)
+            new = {"id": tx.context.new_id(), "runtime": name, "state": "created", "created_at": tx.now()}
+            return Generation.of(GENERATIONS.insert(tx, **new, **values))
+
+    def activate(self, generation: Generation) -> Generation:
+        """Take the lease, which must be clear."""
+        tx = self._tx
+        lease, row = fence.identify(tx, generation)
+        GENERATION_MOVES.check("activate", row.state)
+        if lease.generation not in (None, row.id):
+            old = GENERATIONS.get(tx, id=lease.generation)
+            raise OwnershipConflict(
+                f"The lease of {lease.name!r} is {lease.state}, under generation {old.id!r} (host {old.host!r}, "
+                f"boot {old.boot!r}). Make sure that its agent process is gone, then start with previous_is_gone=True."
+            )
+        if lease.generation is None:
+            LEASE_MOVES.move(tx, RUNTIMES, lease, "take", generation=row.id)
+        return Generation.of(GENERATION_MOVES.move(tx, GENERATIONS, row, "activate"))
+
+    def set_thread(self, generation: Generation, thread: Id) -> Generation:
+        """The agent has initialised its thread. It is written once."""
+        _, row = fence.identify(self._tx, generation)
+        GENERATION_MOVES.check("set the thread of", row.state)
+        return Generation.of(GENERATIONS.write_once(self._tx, row, "thread", identifier(thread, "thread")))
+
+    def stop(self, generation: Generation) -> Generation:
+        """It takes no more work, but keeps the lease to record how its turns ended."""
+        return Generation.of(GENERATION_MOVES.move(self._tx, GENERATIONS, fence.holder(self._tx, generation), "stop"))
+
+    def retire(self, generation: Generation) -> Generation:
+        """Clear the lease, once every written attempt is settled. The unwritten ones can be replayed."""
+        tx = self._tx
+        lease, row = fence.identify(tx, generation)
+        GENERATION_MOVES.check("retire", row.state)
+        for state in WRITTEN:
+            for attempt in ATTEMPTS.all(tx, generation=row.id, state=state):
+                raise StateConflict(f"Attempt {attempt.id!r} is {state}. Finish or reconcile it, then retire.")
+        with tx.savepoint():
+            self._log.abandon(row.id)
+            if lease.generation == row.id:
+                LEASE_MOVES.move(tx, RUNTIMES, lease, "give up", generation=None)
+            return Generation.of(GENERATION_MOVES.move(tx, GENERATIONS, row, "retire", forget_at=forget_at(tx)))
+
+    def contain(self, generation: Generation) -> Generation:
+        """Its process is out of control. It can record nothing more, and no other can start until a takeover."""
+        lease, row = fence.identify(self._tx, generation)
+        row = GENERATION_MOVES.move(self._tx, GENERATIONS, row, "contain")
+        if lease.generation == row.id:
+            LEASE_MOVES.move(self._tx, RUNTIMES, lease, "quarantine")
+        return Generation.of(row)
+
+    def take_over(self, generation: Generation, *, process_is_gone: bool) -> None:
+        """Clear the lease of exactly this generation, so that of two who found it dead only one gets through."""
+        if not flag(process_is_gone, "process_is_gone"):
+            raise InvalidInput("A takeover needs process_is_gone=True. Make sure that the old agent process is gone.")
+        lease, row = fence.identify(self._tx, generation)
+        if lease.generation != row.id:
+            raise StateConflict(f"Generation {row.id!r} does not hold the lease of {lease.name!r}. Read it again.")
+        with self._tx.savepoint():
+            self._take_over(lease, row)
+
+    def lease(self, runtime: Id) -> RuntimeLease:
+        name = identifier(runtime, "runtime")
+        row = RUNTIMES.find(self._tx, name=name)
+        return self._lease(row) if row else RuntimeLease(runtime=name, state="clear", holder=None)
+
+    def leases(self, *, limit: int = 50, cursor: str | None = None) -> Page[RuntimeLease]:
+        """Those that are held, by runtime."""
+        return RUNTIMES.page(self._tx, [RuntimeRow.state != "clear"], ["name"], limit, cursor, self._lease)
+
+    def generation(self, generation_id: Id) -> Generation:
+        return Generation.of(GENERATIONS.get(self._tx, id=identifier(generation_id, "generation_id")))
+
+    def _take_over(self, lease: RuntimeRow, old: GenerationRow) -> None:
+        tx = self._tx
+        self._log.abandon(old.id)
+        PROVIDERS.delete(tx, session=old.session, runtime=old.runtime)
+        GENERATIONS.update(tx, GENERATION_MOVES.move(tx, GENERATIONS, old, "contain"), forget_at=forget_at(tx))
+        LEASE_MOVES.move(tx, RUNTIMES, lease, "take over", generation=None)
+
+    def _lease(self, row: RuntimeRow) -> RuntimeLease:
+        holder = row.generation and self.generation(row.generation)
+        return RuntimeLease.trusted({"runtime": row.name, "state": row.state, "holder": holder})

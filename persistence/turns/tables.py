@@ -1,0 +1,165 @@
+"""The tables of runtimes, generations, dispatches, attempts, checkpoints and provider sessions."""
+
+from typing import get_args
+
+from sqlalchemy import CheckConstraint, ForeignKey, Index, UniqueConstraint
+from sqlalchemy.orm import Mapped, mapped_column
+
+from persistence.core.rows import Rows
+from persistence.core.tables import Base, clear, one_of, sealed
+from persistence.dialects.ddl import Serial, only
+from persistence.turns.records import AttemptState, Delivery, DispatchState, GenerationState, LeaseState, Method
+
+
+class RuntimeRow(Base):
+    """`state` is that of its lease, which `generation` holds."""
+
+    __tablename__ = "gw_runtimes"
+    __table_args__ = (
+        one_of("state", *get_args(LeaseState)),
+        CheckConstraint("(state = 'clear') = (generation IS NULL)", name="holder"),
+    )
+
+    name: Mapped[str] = clear(primary_key=True)
+    state: Mapped[str] = clear()
+    generation: Mapped[str | None] = clear()
+
+
+class GenerationRow(Base):
+    __tablename__ = "gw_generations"
+    __table_args__ = (
+        one_of("state", *get_args(GenerationState)),
+        Index("ix_gw_generations_forget_at", "forget_at", **only("forget_at IS NOT NULL")),
+    )
+
+    id: Mapped[str] = clear(primary_key=True)
+    runtime: Mapped[str] = clear(ForeignKey(RuntimeRow.name))
+    session: Mapped[str] = clear()
+    thread: Mapped[str | None] = clear()
+    host: Mapped[str] = clear()
+    boot: Mapped[str] = clear()
+    state: Mapped[str] = clear()
+    created_at: Mapped[int]
+    # Set once it has let go of the lease for good.
+    forget_at: Mapped[int | None]
+
+
+class DispatchRow(Base):
+    """An inbound message's choice of runtime and its reservation. Its attempts are forgotten with it, all at once."""
+
+    __tablename__ = "gw_dispatches"
+    __table_args__ = (
+        UniqueConstraint("id"),
+        one_of("state", *get_args(DispatchState)),
+        CheckConstraint("(state = 'chosen') = (generation IS NULL)", name="reservation"),
+        Index("ix_gw_dispatches_unsettled", "unsettled_seq", **only("unsettled_seq IS NOT NULL")),
+        Index("ix_gw_dispatches_forget_at", "forget_at", **only("forget_at IS NOT NULL")),
+    )
+
+    seq: Mapped[int] = mapped_column(Serial, primary_key=True)
+    # The app, chat, message id and sender.
+    id: Mapped[str] = clear()
+    app: Mapped[str | None] = clear()
+    chat: Mapped[str] = clear()
+    runtime: Mapped[str] = clear(ForeignKey(RuntimeRow.name))
+    state: Mapped[str] = clear()
+    session: Mapped[str | None] = clear()
+    generation: Mapped[str | None] = clear()
+    # The attempt whose turn it was steered into.
+    linked: Mapped[str | None] = clear()
+    # The claim under which it was last begun.
+    lane: Mapped[str | None] = clear()
+    inbox_id: Mapped[str | None] = clear()
+    consumer: Mapped[str | None] = clear()
+    token: Mapped[str | None] = clear()
+    # Equal to `seq` for as long as the message awaits its turn, the end of it, or a human.
+    unsettled_seq: Mapped[int | None]
+    reconciled: Mapped[bool]
+    created_at: Mapped[int]
+    forget_at: Mapped[int | None]
+
+
+class AttemptRow(Base):
+    __tablename__ = "gw_attempts"
+    __table_args__ = (
+        UniqueConstraint("id"),
+        one_of("method", *get_args(Method)),
+        one_of("delivery", *get_args(Delivery)),
+        one_of("state", *get_args(AttemptState)),
+        CheckConstraint("(delivery = 'prepared') = (state = 'prepared' OR state = 'cancelled')", name="written"),
+        CheckConstraint("(method = 'steer') = (steers IS NOT NULL)", name="steer"),
+        CheckConstraint("state <> 'settled' OR outcome IS NOT NULL", name="outcome"),
+        Index("ix_gw_attempts_source", "source", **only("source IS NOT NULL")),
+        Index("ix_gw_attempts_generation", "generation", "state"),
+        Index("ix_gw_attempts_steers", "steers", **only("steers IS NOT NULL")),
+        Index("ix_gw_attempts_parked", "parked_at", **only("parked_at IS NOT NULL")),
+        Index("ix_gw_attempts_forget_at", "forget_at", **only("forget_at IS NOT NULL")),
+    )
+
+    seq: Mapped[int] = mapped_column(Serial, primary_key=True)
+    id: Mapped[str] = clear()
+    runtime: Mapped[str] = clear()
+    generation: Mapped[str] = clear(ForeignKey(GenerationRow.id))
+    source: Mapped[str | None] = clear(ForeignKey(DispatchRow.id, ondelete="CASCADE"))
+    method: Mapped[str] = clear()
+    steers: Mapped[str | None] = clear()
+    client_message: Mapped[str | None] = clear()
+    thread: Mapped[str | None] = clear()
+    turn: Mapped[str | None] = clear()
+    lineage: Mapped[str | None] = clear()
+    delivery: Mapped[str] = clear()
+    state: Mapped[str] = clear()
+    outcome: Mapped[str | None] = clear()
+    # The id that an operator has granted to the next attempt.
+    retry: Mapped[str | None] = clear()
+    checkpoints: Mapped[int]
+    created_at: Mapped[int]
+    # Set for as long as it waits for a human.
+    parked_at: Mapped[int | None]
+    # Only if it has no source.
+    forget_at: Mapped[int | None]
+
+
+class CheckpointRow(Base):
+    __tablename__ = "gw_checkpoints"
+
+    attempt: Mapped[str] = clear(ForeignKey(AttemptRow.id, ondelete="CASCADE"), primary_key=True)
+    # Empty for the kinds that an attempt has only once.
+    item: Mapped[str] = clear(primary_key=True)
+    kind: Mapped[str] = clear(primary_key=True)
+    position: Mapped[int]
+    method: Mapped[str | None] = clear()
+    source: Mapped[str | None] = clear()
+    client_message: Mapped[str | None] = clear()
+    thread: Mapped[str | None] = clear()
+    turn: Mapped[str | None] = clear()
+    outcome: Mapped[str | None] = clear()
+    reason: Mapped[str | None] = clear()
+    actor: Mapped[str | None] = clear()
+    created_at: Mapped[int]
+    details: Mapped[bytes | None] = sealed("attempt", "item", "kind")
+
+
+class ProviderRow(Base):
+    __tablename__ = "gw_provider_sessions"
+
+    session: Mapped[str] = clear(primary_key=True)
+    namespace: Mapped[str] = clear(primary_key=True)
+    # The runtime that saved it last, whose takeover drops it.
+    runtime: Mapped[str] = clear()
+    lineage: Mapped[str] = clear()
+    provider: Mapped[str] = clear()
+    provider_session: Mapped[str] = clear()
+    agent: Mapped[str | None] = clear()
+    model: Mapped[str | None] = clear()
+    effort: Mapped[str | None] = clear()
+    profile: Mapped[str | None] = clear()
+    folder: Mapped[bytes | None] = sealed("session", "namespace")
+
+
+RUNTIMES = Rows(RuntimeRow, "runtime")
+GENERATIONS = Rows(GenerationRow, "generation")
+DISPATCHES = Rows(DispatchRow, "dispatch")
+ATTEMPTS = Rows(AttemptRow, "attempt")
+CHECKPOINTS = Rows(CheckpointRow, "checkpoint")
+PROVIDERS = Rows(ProviderRow, "provider session")

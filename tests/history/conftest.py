@@ -1,0 +1,3 @@
+from tests.helpers import repository
+
+history, shards = map(repository, ("history", "shards"))
