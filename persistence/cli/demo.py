@@ -28,7 +28,7 @@ def demo(
         task = bar.add_task("Delivering")
         result = run_demo(lines, db, keyring, lambda done, total: bar.update(task, completed=done, total=total))
     sentence = "The promise was kept." if result.promise_kept else "The promise was BROKEN."
-    report(result.model_dump(), as_json, sentence, table=True)
+    report(result.model_dump(), as_json, sentence, table=result.model_dump())
     raise typer.Exit(0 if result.promise_kept else 1)
 
 

@@ -17,7 +17,9 @@ def complain(text: str) -> None:
     typer.echo(printable(text), err=True)
 
 
-def report(facts: Mapping[str, object], as_json: bool, sentence: str, table: bool = False) -> None:
+def report(
+    facts: Mapping[str, object], as_json: bool, sentence: str, table: Mapping[str, object] | None = None
+) -> None:
     if as_json:
         typer.echo(json.dumps(facts))
         return
@@ -25,7 +27,7 @@ def report(facts: Mapping[str, object], as_json: bool, sentence: str, table: boo
         rows = Table(show_header=False, box=None, pad_edge=False)
         rows.add_column()
         rows.add_column(justify="right")
-        for name, value in facts.items():
+        for name, value in table.items():
             rows.add_row(Text(name.replace("_", " ")), Text(printable(str(value))))
         Console().print(rows)
     typer.echo(printable(sentence))

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -8,19 +6,10 @@ from persistence import Keyring, Store, errors
 from persistence.core import schema
 from persistence.ops.demo import read
 from persistence.ops.demo.conversations import Line, reply_to
-from persistence.ops.demo.report import Sent, compare
+from persistence.ops.demo.report import Sent, Stored, compare
 from tests.helpers import CHAT, Each, drain, environment
 
 CLEAN = '{"chat": -1, "id": 1, "sender": "a", "text": "é\u2028"}\n{"chat": "x", "id": 2, "sender": 7, "text": ""}\n'
-
-
-@pytest.fixture
-def command(tmp_path):
-    def run(*arguments, env=None):
-        line = [sys.executable, "-m", "persistence", *map(str, arguments)]
-        return subprocess.run(line, cwd=tmp_path, env=env, capture_output=True, text=True)
-
-    return run
 
 
 def test_upgrade_needs_no_keys(db, command, open_store):
@@ -52,27 +41,55 @@ def test_the_demo_keeps_its_promise_and_leaves_other_messages_alone(db, command,
     report = json.loads(done.stdout)
     assert (done.returncode, report.pop("repeated_with_notice") > 0) == (0, True)
     assert (report.pop("threads"), report.pop("misrouted")) == (12, 0)
-    assert report == {"distinct_messages": 360, "kills": 5, "lost": 0, "out_of_order": 0, "repeated_without_notice": 0}
+    assert report.pop("turns_replayed") + (parked := report.pop("turns_left_for_a_human")) > 0
+    assert (report.pop("distinct_messages"), report.pop("kills"), report.pop("history_entries")) == (
+        360,
+        5,
+        720 - parked,
+    )
+    faults = "lost", "out_of_order", "repeated_without_notice", "turns_run_twice", "wrong_histories"
+    assert report == dict.fromkeys(faults, 0)
+
+
+def test_the_demos_check_notices_a_broken_journal_or_history():
+    lines, reply = [Line("c", "1", "a", "hi"), Line("c", "2", "a", "ho")], reply_to("a", "hi")
+
+    def faults(asked=("1", "2"), parked="ho", history=("hi", reply, "ho")):
+        stored = Stored(0, {("c", "2"): parked}, {"c": list(history)})
+        report = compare(lines, [Sent("c", "1", reply, "t", False)], [("c", key) for key in asked], stored, kills=0)
+        return report.lost, report.turns_run_twice, report.wrong_histories, report.promise_kept
+
+    assert faults() == (0, 0, 0, True)
+    assert faults(parked="garbled") == (1, 0, 1, False)
+    assert faults(asked="112") == (0, 1, 0, False)
+    assert faults(history=("hi", "ho", reply)) == (0, 0, 1, False)
+
+
+def check(lines, sent):
+    history = {line.chat: [] for line in lines}
+    for line in dict.fromkeys(lines):
+        history[line.chat] += [line.text, reply_to(line.sender, line.text)]
+    return compare(lines, sent, [], Stored(0, {}, history), kills=0)
 
 
 def test_the_demos_check_notices_each_broken_promise():
     lines = [Line("c", str(n), "a", "hi") for n in (1, 2, 2, 3)]
 
     def faults(*sends):
-        report = compare(lines, [Sent("c", str(abs(n)), reply_to("a", "hi"), "t", n < 0) for n in sends], kills=0)
+        report = check(lines, [Sent("c", str(abs(n)), reply_to("a", "hi"), "t", n < 0) for n in sends])
         return report.lost, report.out_of_order, report.repeated_without_notice, report.promise_kept
 
     assert faults(1, 2, -2, 3) == (0, 0, 0, True)
     assert faults(1, 3) == (1, 0, 0, False)
     assert faults(2, 1, 3) == (0, 1, 0, False)
     assert faults(1, 2, 2, 3) == (0, 0, 1, False)
-    assert compare(lines[:1], [Sent("c", "1", "garbled", "t", False)], kills=0).lost == 1
+    assert check(lines[:1], [Sent("c", "1", "garbled", "t", False)]).lost == 1
     for chats, threads in ("cc", "tu"), ("cd", "tt"):
         given = [Line(chat, str(n), "a", "hi") for n, chat in enumerate(chats)]
         sent = [
             Sent(*line[:2], reply_to("a", "hi"), thread, False) for line, thread in zip(given, threads, strict=True)
         ]
-        report = compare(given, sent, kills=0)
+        report = check(given, sent)
         assert (report.misrouted, report.promise_kept) == (1, False)
 
 

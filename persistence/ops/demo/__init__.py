@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
+from typing import Any
 
 from persistence.errors import PersistenceError
 from persistence.ops.demo.conversations import Line, read, sample
-from persistence.ops.demo.report import DemoReport, Sent, compare
+from persistence.ops.demo.report import DemoReport, Sent, compare, read_stored
 from persistence.sealing.keyring import Keyring
 from persistence.store import Store
 
@@ -33,19 +34,23 @@ def run_demo(
             database, keyring = str(Path(folder, "demo.db")), Keyring.generate()
         keyring = keyring or Keyring.from_env()
         Store.open(database, keyring=keyring).close()  # So that a mistake shows here, as itself.
-        settings = json.dumps([database, keyring.export(), f"demo-{secrets.token_hex(4)}", lines])
+        name = f"demo-{secrets.token_hex(4)}"
+        settings = json.dumps([database, keyring.export(), name, lines])
         platform = _Platform(len({(line.chat, line.id) for line in lines}), progress)
         kills = 0
         while platform.serve(settings, kill_at=(kills + 1) / (_KILLS + 1) if kills < _KILLS else None):
             kills += 1
-    return compare(lines, platform.record, kills)
+        with Store.open(database, keyring=keyring) as store, store.read() as uow:
+            stored = read_stored(uow, name, {line.chat for line in lines})
+    return compare(lines, platform.record, platform.asked, stored, kills)
 
 
 class _Platform:
-    """Records all that it is sent, by a process that it starts and kills."""
+    """Records all that it and the agent are sent, by a process that it starts and kills."""
 
     def __init__(self, total: int, progress: Callable[[int, int], object]) -> None:
         self.record: list[Sent] = []
+        self.asked: list[tuple[str, str]] = []
         self._answered: set[tuple[str, str]] = set()
         self._total = total
         self._progress = progress
@@ -64,7 +69,7 @@ class _Platform:
                 gateway.stdin.flush()
             for line in gateway.stdout:
                 if line.endswith(b"\n"):  # The platform takes no half of a request.
-                    self._take(Sent(*json.loads(line)))
+                    self._take(*json.loads(line))
                 if kill_at is not None and len(self._answered) >= kill_at * self._total:
                     killed = True
                     gateway.kill()
@@ -74,7 +79,10 @@ class _Platform:
             words = errors.read().decode(errors="replace").strip("\n +-").rpartition("\n")[2].strip(" |")
         raise PersistenceError(f"The demo's gateway failed with status {gateway.returncode}. {words}")
 
-    def _take(self, sent: Sent) -> None:
-        self.record.append(sent)
-        self._answered.add((sent.chat, sent.id))
+    def _take(self, event: str, chat: str, key: str, *rest: Any) -> None:
+        if event == "asked":
+            self.asked.append((chat, key))
+            return
+        self.record.append(Sent(chat, key, *rest))
+        self._answered.add((chat, key))
         self._progress(len(self._answered), self._total)

@@ -1,11 +1,12 @@
 """The demo's worker process: a whole small gateway, which may be killed at any moment.
 
-It reads its settings from standard input. Its standard output stands for the chat platform.
+It reads its settings from standard input. Its standard output stands for the chat platform and the agent.
 """
 
 import asyncio
 import json
 import os
+import random
 import secrets
 import sys
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from persistence.ops.demo.conversations import Line, reply_to
 from persistence.routing.records import Binding
 from persistence.sealing.keyring import Keyring
 from persistence.store import Store
+from persistence.turns.records import Generation
 from persistence.unit_of_work import UnitOfWork
 from persistence.worker import Worker
 
@@ -26,7 +28,7 @@ _UPDATES_PER_POLL = 20
 
 
 class Gateway:
-    """`name` is its app, its consumer and its project, so that it touches nothing else in the database."""
+    """`name` is its app, its consumer, its project and its runtime, so that it touches nothing else in the database."""
 
     def __init__(self, store: Store, name: str, updates: list[Line]) -> None:
         self._store = store
@@ -35,8 +37,11 @@ class Gateway:
 
     async def run(self) -> None:
         await self._store.arun(lambda uow: uow.projects.bootstrap(self._name, "/demo"))
+        # The stand-in agent lives in this process, so the last one died with its gateway.
+        generation = await self._store.arun(lambda uow: uow.runtimes.start(self._name, previous_is_gone=True))
+        answer = partial(self._answer, generation)
         worker = partial(Worker, consumer=self._name, name="demo", lease=timedelta(seconds=10), maintain_every=None)
-        workers = worker(self._store, "inbox", self._answer, 16), worker(self._store, "outbox", self._send, 16)
+        workers = worker(self._store, "inbox", answer, 16), worker(self._store, "outbox", self._send, 16)
         async with asyncio.TaskGroup() as tasks:
             for one in workers:
                 tasks.create_task(one.run())
@@ -57,32 +62,50 @@ class Gateway:
         uow.state.set((self._name, "offset"), offset + len(updates))
         return bool(updates)
 
-    async def _answer(self, claim: Claim) -> Callable[[UnitOfWork], object]:
-        """The reply and the agent's thread commit together with the ack, and only if the binding still stands."""
-        binding = await self._store.arun(partial(self._route, claim))
-        thread = binding.thread or secrets.token_hex(8)  # The stand-in agent starts one.
-        reply = {"text": reply_to(**claim.payload), "thread": thread}
+    async def _answer(self, generation: Generation, claim: Claim) -> Callable[[UnitOfWork], object] | None:
+        """The reply, the history and the end of the turn commit with the ack, and only if the binding still stands."""
+        binding, attempt = await self._store.arun(partial(self._begin, generation, claim))
+        if attempt is None:
+            return None
+        await _wait_a_moment()  # For the agent's process to be ready.
+        await self._store.arun(lambda uow: uow.turns.checkpoint(generation, attempt, "write_attempted"))
+        _tell("asked", binding.scope.chat, claim.key)
+        await _wait_a_moment()  # The stand-in agent is at work.
+        thread, text = binding.thread or secrets.token_hex(8), reply_to(**claim.payload)
 
         def finish(uow: UnitOfWork) -> None:
+            uow.turns.finish(generation, attempt)
             uow.bindings.confirm(binding.id)
             uow.bindings.set_thread(binding.id, thread)
-            uow.outbox.enqueue(binding.scope, reply, key=claim.key, consumer=self._name)
+            uow.history.append(binding.scope, text, role="assistant", message=claim.key, delivery="pushed")
+            uow.outbox.enqueue(binding.scope, {"text": text, "thread": thread}, key=claim.key, consumer=self._name)
 
         return finish
 
-    def _route(self, claim: Claim, uow: UnitOfWork) -> Binding:
-        assert claim.scope is not None
-        sender = claim.payload["sender"]
-        return uow.bindings.active(claim.scope) or uow.bindings.create(claim.scope, project=self._name, creator=sender)
+    def _begin(self, generation: Generation, claim: Claim, uow: UnitOfWork) -> tuple[Binding, str | None]:
+        scope, sender = claim.scope, claim.payload["sender"]
+        assert scope is not None
+        turn = uow.turns.begin(generation, claim)
+        binding = uow.bindings.active(scope) or uow.bindings.create(scope, project=self._name, creator=sender)
+        uow.history.append(scope, claim.payload["text"], sender=sender, role="user", message=claim.key)
+        return binding, turn.attempt
 
     async def _send(self, claim: Claim) -> None:
         assert claim.scope is not None
-        sent = claim.scope.chat, claim.key, claim.payload["text"], claim.payload["thread"], claim.uncertain
-        print(json.dumps(sent), flush=True)
-        await asyncio.sleep(0.003)  # The platform has the message, and its answer is on the way.
+        _tell("sent", claim.scope.chat, claim.key, claim.payload["text"], claim.payload["thread"], claim.uncertain)
+        await _wait_a_moment()  # The platform has the message, and its answer is on the way.
 
     def _has_work(self, uow: UnitOfWork) -> bool:
         return any(queue.lanes(limit=1, consumer=self._name).items for queue in (uow.inbox, uow.outbox))
+
+
+def _tell(*event: object) -> None:
+    print(json.dumps(event), flush=True)
+
+
+async def _wait_a_moment() -> None:
+    """Of any length, so that a kill finds the turns at different steps."""
+    await asyncio.sleep(random.uniform(0, 0.008))
 
 
 def _die_with_parent() -> None:
