@@ -2,7 +2,7 @@
 
 import typer
 
-from persistence.cli import demo, keys, schema
+from persistence.cli import demo, keys, legacy, schema
 from persistence.cli.output import complain
 from persistence.errors import PersistenceError
 
@@ -16,6 +16,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(schema.upgrade)
 app.add_typer(keys.app, name="keys")
+app.add_typer(legacy.app, name="legacy")
 
 
 def main() -> None:
