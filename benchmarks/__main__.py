@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from tempfile import TemporaryDirectory
 
-from benchmarks import ours, routing
+from benchmarks import history, ours, routing
 from benchmarks import postgres_peers as pg
 from benchmarks import sqlite_peers as lite
 from benchmarks.harness import BATCH, Row, measure
@@ -20,6 +20,20 @@ ALL = {"huey": lite.Huey, **ACKING}
 
 def each(peers: dict[str, lite.Peer], workload: object, *arguments: int) -> dict[str, partial[float]]:
     return {name: partial(workload, peer, *arguments) for name, peer in peers.items()}
+
+
+def history_rows(prefix: str, database: str) -> list[Row]:
+    workloads = [
+        ("append", "append to a history of 100,000", history.append, history.peer_append),
+        ("window", "its window of 50", history.window, history.peer_window),
+    ]
+    return [
+        Row(
+            prefix + name, f"{database}: {title}", 2, partial(own, 1000), {"SQLAlchemySession": partial(peer, 1000)},
+            prepare=history.prepare, postgres=bool(prefix),
+        )
+        for name, title, own, peer in workloads
+    ]  # fmt: skip
 
 
 ROWS = [
@@ -67,6 +81,7 @@ ROWS = [
         partial(routing.admin_page, 1000), {"the first page": partial(routing.admin_page, 1)},
         prepare=routing.prepare_pages,
     ),
+    *history_rows("", "SQLite"),
     Row(
         "pg-drain", "PostgreSQL: a worker drains 10,000, concurrency 100", 2,
         partial(ours.drain, 10_000, BATCH),
@@ -95,6 +110,7 @@ ROWS = [
         prepare=routing.prepare_pages,
         postgres=True,
     ),
+    *history_rows("pg-", "PostgreSQL"),
 ]  # fmt: skip
 
 

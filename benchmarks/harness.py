@@ -23,7 +23,7 @@ class Row:
     ours: Contender
     peers: dict[str, Contender]
     postgres: bool = False
-    # Fills one database that all rounds share, for contenders that only read.
+    # Fills one database that all rounds share, for contenders that hardly change it.
     prepare: Callable[[str], None] | None = None
 
 

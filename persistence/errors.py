@@ -43,7 +43,7 @@ class StateConflict(Conflict):
 
 
 class LeaseLost(Conflict):
-    """The message is settled, or someone else has claimed it since."""
+    """The message is settled or claimed by someone else, or the generation does not hold its runtime's lease."""
 
 
 class StoreBusy(PersistenceError):

@@ -70,10 +70,10 @@ _HANDED_OVER = "steered", "queued", "ambiguous"
 RESERVATION_MOVES = StateMachine(
     "reservation",
     {
-        "reserved": Move("chosen", "cancelled", *_HANDED_OVER, to="reserved"),
+        "reserved": Move("chosen", "cancelled", "ambiguous", to="reserved"),
         "steered": Move("reserved", to="steered"),
         "queued": Move("reserved", to="queued"),
-        "cancelled": Move("chosen", "reserved", to="cancelled"),
+        "cancelled": Move("reserved", to="cancelled"),
         "ambiguous": Move("steered", "queued", to="ambiguous"),
         "settled": Move(*_HANDED_OVER, to="settled"),
         "failed": Move(*_HANDED_OVER, to="failed"),
