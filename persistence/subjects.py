@@ -1,4 +1,4 @@
-"""The subjects above messaging. A process that uses only the queues never pays for loading their models."""
+"""The subjects above messaging. They are loaded on first use, since their models are slow to build."""
 
 from persistence.core.tables import Base
 from persistence.history.entries import History

@@ -1,6 +1,7 @@
 """The repositories of one transaction, and each subject's retention."""
 
 import inspect
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
     from persistence import subjects
 else:
     subjects = _OnFirstUse()
+    # A child that was forked while another thread was importing them would wait for that thread for ever.
+    os.register_at_fork(before=lambda: subjects.metadata)
 
 QUEUES = "outbox", "inbox", "shards"
 

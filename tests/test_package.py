@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import textwrap
 import zipfile
 
 import pytest
@@ -39,3 +40,16 @@ def test_a_process_that_uses_only_the_queues_loads_no_other_subject(tmp_path):
     code += "; s.run(lambda uow: uow.outbox.enqueue(1, 'x')); s.close(); print('persistence.subjects' in sys.modules)"
     runs = [subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True) for _ in "12"]
     assert [run.stdout for run in runs] == ["True\n", "False\n"]  # The first has to migrate.
+
+
+def test_a_child_that_is_forked_while_the_subjects_load_can_use_them():
+    code = """
+        import importlib, os, signal, threading, time, persistence
+        threading.Thread(target=importlib.import_module, args=["persistence.subjects"]).start()
+        time.sleep(0.02)
+        if os.fork() == 0:
+            signal.alarm(20)
+            os._exit(not persistence.NewEntry)
+        raise SystemExit(os.wait()[1] != 0)
+    """
+    subprocess.run([sys.executable, "-c", textwrap.dedent(code)], check=True)

@@ -14,7 +14,7 @@ def upgrade() -> None:
         "gw_conversations",
         sa.Column("name", Identifier, nullable=False),
         sa.Column("revision", sa.BigInteger(), nullable=False),
-        sa.Column("last_seq", sa.BigInteger(), nullable=False),
+        sa.Column("last_id", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("name", name=op.f("pk_gw_conversations")),
     )
     op.create_table(
@@ -100,7 +100,7 @@ def upgrade() -> None:
         sa.Column("conversation", Identifier, nullable=False),
         sa.Column("shard", Identifier, nullable=False),
         sa.Column("seq", sa.BigInteger(), nullable=False),
-        sa.Column("exchange", sa.BigInteger(), nullable=False),
+        sa.Column("id", sa.BigInteger(), nullable=False),
         sa.Column("message", Identifier),
         sa.Column("message_space", Identifier),
         sa.Column("delivery", Identifier),
@@ -117,9 +117,8 @@ def upgrade() -> None:
             "delivery IS NULL OR delivery = 'pushed' OR delivery = 'acked'", name=op.f("ck_gw_history_delivery")
         ),
         sa.CheckConstraint("(message IS NULL) = (message_space IS NULL)", name=op.f("ck_gw_history_message")),
-        sa.CheckConstraint("exchange <= seq", name=op.f("ck_gw_history_exchange")),
         sa.ForeignKeyConstraint(["conversation"], ["gw_conversations.name"], name=op.f("fk_gw_history_conversation")),
-        sa.PrimaryKeyConstraint("conversation", "shard", "seq", name=op.f("pk_gw_history")),
+        sa.PrimaryKeyConstraint("conversation", "shard", "seq", "id", name=op.f("pk_gw_history")),
     )
     op.create_index("ix_gw_history_forget_at", "gw_history", ["forget_at"], **only("forget_at IS NOT NULL"))
     op.create_index(

@@ -25,6 +25,8 @@ def import_(
         done = legacy.import_file(store, file, skip_bad=skip_bad)
     for problem in done.skipped:
         complain(f"Skipped {problem}")
+    for section, count in done.overruled.items():
+        complain(f"The store has {count} entries of {section} in another form, and keeps its own.")
     for key in done.unknown_keys:
         complain(f"The key {key} is unknown, and is only kept for an export.")
     sentence = f"Imported {sum(done.imported.values())} entries. The store had {sum(done.known.values())} already."

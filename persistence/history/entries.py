@@ -2,20 +2,22 @@
 
 from collections.abc import Iterable
 from datetime import datetime
+from itertools import chain
 from operator import attrgetter
 
 from sqlalchemy import Executable, delete, update
 
-from persistence.core.inputs import LARGEST_NUMBER, Id, identifier, many, number
+from persistence.core.inputs import LARGEST_NUMBER, Id, identifier, number
 from persistence.core.paging import Page
 from persistence.core.revisions import check_revision, required
 from persistence.core.scope import LaneName, decode_lane, encode_lane
 from persistence.core.statements import Statement, Str
 from persistence.errors import InvalidInput
-from persistence.history import reading, writing
+from persistence.history import drafts, reading, writing
+from persistence.history.drafts import Exchange
 from persistence.history.records import Delivery, HistoryEntry, NewEntry
 from persistence.history.tables import CONVERSATIONS, FREE, HISTORY, HistoryRow
-from persistence.history.writing import Draft
+from persistence.messaging import leases
 from persistence.messaging.lanes import Lanes
 from persistence.messaging.records import DEFAULT_CONSUMER
 
@@ -41,26 +43,31 @@ class History:
         media: object = None,
         delivery: Delivery | None = None,
     ) -> HistoryEntry | None:
-        """Returns None if the conversation has had this message id. A reply that was sent has a `delivery`."""
+        """Returns None if the conversation has this message id, or has consumed it. A sent reply has a `delivery`."""
         if isinstance(item, NewEntry | HistoryEntry):
             raise InvalidInput("append takes a bare item and keywords. Pass whole entries to extend.")
-        added = self._add(conversation, [writing.draft(item, sender, role, at, message, media, delivery)])
+        added = self._add(_name(conversation), [[drafts.draft(item, sender, role, at, message, media, delivery)]])
         return added[0] if added else None
 
     def extend(self, conversation: LaneName, entries: Iterable[object]) -> list[HistoryEntry]:
         """Append several, and return those that were new."""
-        return self._add(conversation, _drafts(entries))
+        name = _name(conversation)
+        return self._add(name, drafts.exchanges(name, entries))
 
     def append_exchange(self, conversation: LaneName, entries: Iterable[object]) -> list[HistoryEntry]:
         """Append entries that no window may split, such as a tool call and its result."""
-        return self._add(conversation, [one._replace(exchange=True) for one in _drafts(entries)])
+        name = _name(conversation)
+        exchange = list(chain.from_iterable(drafts.exchanges(name, entries)))
+        return self._add(name, [exchange] if exchange else [])
 
     def window(self, conversation: LaneName, limit: int | None = 50) -> list[HistoryEntry]:
         """The newest entries, oldest first. An exchange that does not fit is left out, unless it is the newest."""
         tx, name = self._tx, _name(conversation)
-        rows = reading.newest(tx, name, FREE, LARGEST_NUMBER if limit is None else number(limit, "limit", least=0))
-        if rows and (cut := rows[0][1]) < rows[0][0]:
-            rows = [row for row in rows if row[1] != cut] or reading.newest(tx, name, FREE, LARGEST_NUMBER, cut)
+        count = LARGEST_NUMBER if limit is None else number(limit, "limit", least=0)
+        rows = reading.newest(tx, name, FREE, count and count + 1)
+        if len(rows) > count:
+            cut = rows[0][0]
+            rows = [row for row in rows if row[0] != cut] or reading.newest(tx, name, FREE, LARGEST_NUMBER, cut)
         return reading.entries(tx, name, rows)
 
     def page(self, conversation: LaneName, *, limit: int = 50, cursor: str | None = None) -> Page[HistoryEntry]:
@@ -68,7 +75,7 @@ class History:
         tx, name = self._tx, _name(conversation)
         where = HistoryRow.conversation == name, HistoryRow.shard == FREE
         return HISTORY.page(
-            tx, where, ["seq"], limit, cursor, lambda row: reading.entries(tx, name, [_as_read(row)])[0]
+            tx, where, ["seq", "id"], limit, cursor, lambda row: reading.entries(tx, name, [_as_read(row)])[0]
         )
 
     def conversations(self, *, limit: int = 50, cursor: str | None = None) -> Page[LaneName]:
@@ -83,75 +90,71 @@ class History:
     def mark_acked(self, conversation: LaneName, message: Id) -> bool:
         """The platform has confirmed a pushed reply. Returns False if there is no such reply to mark."""
         tx, name, key = self._tx, _name(conversation), identifier(message, "message")
-        writing.lock(tx, name)
+        if not writing.lock_existing(tx, [name]):
+            return False
         if changed := tx.change(_mark_acked, key, writing.message_space(name, True)) > 0:
             writing.raise_revision(tx, name)
         return changed
 
     def replace(self, conversation: LaneName, entries: Iterable[object], *, expected_revision: int) -> int:
         """Put these in the place of all entries that no shard owns. Returns the new revision."""
-        tx, name, drafts = self._tx, _name(conversation), _drafts(entries)
+        tx, name = self._tx, _name(conversation)
+        exchanges = drafts.exchanges(name, entries)
         with tx.savepoint():
             revision = writing.lock(tx, name)
             check_revision("The conversation", required(expected_revision), revision)
-            drafts = writing.unheard(tx, name, drafts, replacing=True)
-            if self._holds(name, drafts):
+            replaced = writing.places(tx, name)
+            exchanges = writing.unheard(tx, name, exchanges, replaced)
+            if list(map(len, exchanges)) == list(map(len, replaced.values())) and self._has(name, exchanges):
                 return revision
             HISTORY.delete(tx, conversation=name, shard=FREE)
-            writing.add(tx, name, drafts)
+            writing.add(tx, name, exchanges, replaced)
         return revision + 1
 
     def pop(self, conversation: LaneName) -> HistoryEntry | None:
         """Remove the last entry and return it."""
         tx, name = self._tx, _name(conversation)
-        writing.lock(tx, name)
-        for last in reading.entries(tx, name, reading.newest(tx, name, FREE, 1)):
-            HISTORY.delete(tx, conversation=name, shard=FREE, seq=last.seq)
-            writing.raise_revision(tx, name)
-            return last
-        return None
+        if not (writing.lock_existing(tx, [name]) and (rows := reading.newest(tx, name, FREE, 1))):
+            return None
+        [last] = reading.entries(tx, name, rows)
+        HISTORY.delete(tx, conversation=name, shard=FREE, seq=last.seq, id=last.id)
+        writing.raise_revision(tx, name)
+        return last
 
     def clear(self, conversation: LaneName) -> None:
-        """Remove every entry, those of shards too, and cancel the shards that nobody has leased."""
+        """Remove every entry, those of shards too, and cancel the shards that nobody is working on."""
         tx, name, shards = self._tx, _name(conversation), self._shards
-        writing.lock(tx, name)
-        [lane] = shards.lock([(name, DEFAULT_CONSUMER)]).values()
+        if not writing.lock_existing(tx, [name]):
+            return
+        [lane], now = shards.lock([(name, DEFAULT_CONSUMER)]).values(), tx.now()
         if tx.change(_delete_unconsumed, name):
             writing.raise_revision(tx, name)
+        if lane.token is not None and (lane.ready_at or 0) <= now:
+            leases.lapse(shards, lane, now)
         for shard in shards.pending(lane):
             if lane.state_of(shard) != "leased":
-                shards.close(lane, shard, "cancelled", tx.now())
+                shards.close(lane, shard, "cancelled", now)
         shards.save([lane])
 
-    def _add(self, conversation: LaneName, drafts: list[Draft]) -> list[HistoryEntry]:
-        tx, name = self._tx, _name(conversation)
+    def _add(self, name: str, exchanges: list[Exchange]) -> list[HistoryEntry]:
+        tx = self._tx
         tx.check(writing=True)
-        if any(one.message or one.origin for one in drafts):
+        if any(one.message or one.id for exchange in exchanges for one in exchange):
             writing.lock(tx, name)
-            drafts = writing.unheard(tx, name, drafts)
-        return reading.entries(tx, name, writing.add(tx, name, drafts)) if drafts else []
+            exchanges = writing.unheard(tx, name, exchanges)
+        return reading.entries(tx, name, writing.add(tx, name, exchanges)) if exchanges else []
 
-    def _holds(self, name: str, drafts: list[Draft]) -> bool:
-        """Whether the window has just these. One that is given without a time may have any."""
-        old = reading.entries(self._tx, name, reading.newest(self._tx, name, FREE, len(drafts) + 1))
-        if len(old) != len(drafts) or any(entry.unreadable for entry in old):
+    def _has(self, name: str, exchanges: list[Exchange]) -> bool:
+        """Whether the window's entries say the same as these. One that is given without a time may have any."""
+        window = self.window(decode_lane(name), None)
+        if any(entry.unreadable for entry in window):
             return False
-        before = None
-        for entry, new in zip(old, drafts, strict=True):
-            stored, joined = writing.draft_of(entry), new.exchange is not None and new.exchange == before
-            same = stored._replace(at=None if new.at is None else stored.at, exchange=new.exchange, origin=new.origin)
-            if same != new or joined != (entry.exchange < entry.seq):
-                return False
-            before = new.exchange
-        return True
+        pairs = zip(chain(*drafts.exchanges(name, window)), chain(*exchanges), strict=True)
+        return all(old._replace(at=new.at and old.at, seq=new.seq, id=new.id) == new for old, new in pairs)
 
 
 def _name(conversation: LaneName) -> str:
     return encode_lane(conversation, "conversation")
-
-
-def _drafts(entries: Iterable[object]) -> list[Draft]:
-    return [writing.draft_of(one) for one in many(entries, "entries")]
 
 
 @Statement

@@ -1,5 +1,6 @@
 """What the end of a shard does to its entries, however the queue comes to it."""
 
+from collections.abc import Iterable
 from datetime import timedelta
 
 from sqlalchemy import Executable, null, update
@@ -12,7 +13,18 @@ from persistence.messaging.records import Claim, MessageState, Reason
 
 
 class ShardLanes(Lanes):
+    """Whoever waits for locks takes the conversation's before its lane's, as a unit that appends and freezes does."""
+
     default_lease = timedelta(minutes=5)
+
+    def lock(self, names: Iterable[tuple[str, str]]) -> dict[tuple[str, str], Lane]:
+        names = list(names)
+        writing.lock_existing(self.tx, [name for name, _ in names])
+        return super().lock(names)
+
+    def workable(self, locked: list[Lane]) -> list[Lane]:
+        free = writing.lock_existing(self.tx, [lane.name for lane in locked], wait=False)
+        return [lane for lane in locked if lane.name in free]
 
     def write_acked(self, claims: list[Claim], now: int) -> None:
         super().write_acked(claims, now)

@@ -16,11 +16,11 @@ from persistence.history.records import HistoryEntry
 from persistence.history.tables import HistoryRow
 
 ITEM, ABOUT = Seal(HistoryRow.item), Seal(HistoryRow.about)
-COLUMNS = "seq", "exchange", "message", "delivery", "role", "created_at", "about", "item"
+COLUMNS = "seq", "id", "message", "delivery", "role", "created_at", "about", "item"
 
 
 def newest(tx: Transaction, name: str, shard: str, limit: int, least: int = 0) -> list[Row]:
-    """The last rows of the window or of a shard, from a number on, oldest first."""
+    """The last rows of the window or of a shard, from a place on, oldest first."""
     return tx.rows(_newest, name, shard, least, limit)[::-1]
 
 
@@ -28,17 +28,18 @@ def entries(tx: Transaction, name: str, rows: Iterable[Row]) -> list[HistoryEntr
     """One damaged entry does not keep the others from loading."""
     conversation, found, open_ = decode_lane(name), [], tx.context.keys.open
     place = ITEM.at(name, "")
-    for seq, exchange, message, delivery, role, at, about, sealed in rows:
+    for seq, id_, message, delivery, role, at, about, sealed in rows:
         item = sender = media = None
         try:
-            item = payloads.decode(open_(tx, sealed, b"%b%d" % (place, seq)))
+            item = payloads.decode(open_(tx, sealed, b"%b%d" % (place, id_)))
             if about is not None:
-                sender, media = tx.open_value(about, ABOUT.at(name, str(seq)))
+                sender, media = tx.open_value(about, ABOUT.at(name, str(id_)))
             unreadable = False
         except Unreadable:
             unreadable = True
         fields = {
             "conversation": conversation,
+            "id": id_,
             "seq": seq,
             "item": item,
             "sender": sender,
@@ -47,7 +48,6 @@ def entries(tx: Transaction, name: str, rows: Iterable[Row]) -> list[HistoryEntr
             "message": message,
             "media": media,
             "delivery": delivery,
-            "exchange": exchange,
             "unreadable": unreadable,
         }
         found.append(HistoryEntry.trusted(fields))
@@ -59,4 +59,4 @@ def _newest(name: Str, shard: Str, least: Int, limit: Int) -> Executable:
     h = HistoryRow
     rows = select(*(getattr(h, column) for column in COLUMNS))
     rows = rows.where(h.conversation == name, h.shard == shard, h.seq >= least, h.forget_at.is_(None))
-    return rows.order_by(h.seq.desc()).limit(limit)
+    return rows.order_by(h.seq.desc(), h.id.desc()).limit(limit)

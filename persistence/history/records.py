@@ -25,12 +25,13 @@ class NewEntry(Value):
 
 
 class HistoryEntry(Record):
-    """`delivery` is None unless it is a reply that was sent. `exchange` is the first number of its exchange.
+    """`seq` is its place, which the entries of an exchange share. `delivery` is None unless it is a sent reply.
 
     If it is `unreadable`, what is damaged of its item, sender and media is None.
     """
 
     conversation: Scope | str
+    id: int
     seq: int
     item: Any = Field(repr=False)
     sender: str | None = Field(repr=False)
@@ -39,5 +40,4 @@ class HistoryEntry(Record):
     message: str | None
     media: Any = Field(repr=False)
     delivery: Delivery | None
-    exchange: int
     unreadable: bool

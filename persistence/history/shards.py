@@ -29,14 +29,14 @@ class Shards(Queue):
         shard = intake.draft(lanes, conversation, payload)
         with tx.savepoint():
             writing.lock(tx, name)
-            seqs = self._numbers(name, many(entries, "entries"))
-            key = blake2b(repr(sorted(seqs)).encode(), digest_size=16).hexdigest()
+            places = self._places(name, many(entries, "entries"))
+            key = blake2b(repr(sorted(places)).encode(), digest_size=16).hexdigest()
             if earlier := self.find(conversation, key):
                 if earlier.state in ("queued", "leased", "acked"):
                     return Receipt(id=earlier.id, created=False, state=earlier.state)
                 tx.change(_drop_key, earlier.id, DEFAULT_CONSUMER)  # It has given them back.
-            self._check_free_and_whole(name, seqs)
-            for first, last in _stretches(seqs):
+            self._check_free_and_whole(name, places)
+            for first, last in _stretches(set(places.values())):
                 tx.send_each(_own, [(first, last)], name, key)
             writing.raise_revision(tx, name)
             return intake.put(lanes, DEFAULT_CONSUMER, [shard._replace(key=key)], intake.terms(lanes, False))[0]
@@ -51,13 +51,12 @@ class Shards(Queue):
         raise StateConflict("A dead shard has given its entries back, so it cannot be retried. Freeze them again.")
 
     def _lock(self, claims: list[Claim]) -> dict[int, Lane]:
-        # The conversation before its lane, as in a unit that appends and then freezes.
         self._check(claims)
-        for name in sorted({claim.place.name for claim in claims}):
-            writing.lock(self._lanes.tx, name)
+        writing.lock_existing(self._lanes.tx, list({claim.place.name for claim in claims}))
         return super()._lock(claims)
 
-    def _numbers(self, name: str, chosen: list[HistoryEntry | Id]) -> set[int]:
+    def _places(self, name: str, chosen: list[HistoryEntry | Id]) -> dict[int, int]:
+        """The place of each entry, by its id."""
         if not chosen:
             raise InvalidInput("A shard needs at least one entry.")
         entries = [one for one in chosen if isinstance(one, HistoryEntry)]
@@ -65,19 +64,16 @@ class Shards(Queue):
             raise InvalidInput("An entry belongs to another conversation. A shard holds those of one.")
         ids = {identifier(one, "A message id") for one in chosen if not isinstance(one, HistoryEntry)}
         space = writing.message_space(name, False)
-        found = {
-            row[0]: row[3] for row in self._lanes.tx.rows_each(writing.find_messages, [(one,) for one in ids], space)
-        }
-        if missing := ids - found.keys():
+        found = self._lanes.tx.rows_each(writing.find_messages, [(one,) for one in ids], space)
+        if missing := ids - {row[0] for row in found}:
             raise NotFound(f"The conversation has no received message {min(missing)!r}. It may have been removed.")
-        return {*found.values(), *(entry.seq for entry in entries)}
+        return {entry.id: entry.seq for entry in entries} | {id_: seq for _, _, seq, id_ in found}
 
-    def _check_free_and_whole(self, name: str, seqs: set[int]) -> None:
-        around = {seq + step for seq in seqs for step in (0, 1)}
-        exchanges: dict[int, int] = dict(self._lanes.tx.rows_each(_exchange_of, [(seq,) for seq in around], name))
-        if gone := seqs - exchanges.keys():
-            raise StateConflict(f"Entry {min(gone)} is in another shard, or was removed. Read the window again.")
-        if any(first < seq and (seq in seqs) != (seq - 1 in seqs) for seq, first in exchanges.items()):
+    def _check_free_and_whole(self, name: str, places: dict[int, int]) -> None:
+        there = self._lanes.tx.rows_each(_in_place, [(seq,) for seq in set(places.values())], name)
+        if gone := places.items() - set(there):
+            raise StateConflict(f"Entry {min(gone)[0]} is in another shard, or has been moved or removed. Read again.")
+        if len(there) > len(places):
             raise InvalidInput("That would split an exchange. Freeze all of its entries, or none.")
 
 
@@ -87,9 +83,9 @@ def _stretches(seqs: set[int]) -> Iterator[tuple[int, int]]:
 
 
 @Statement
-def _exchange_of(seq: Int, name: Str) -> Executable:
+def _in_place(seq: Int, name: Str) -> Executable:
     h = HistoryRow
-    return select(h.seq, h.exchange).where(h.seq == seq, h.conversation == name, h.shard == FREE)
+    return select(h.id, h.seq).where(h.seq == seq, h.conversation == name, h.shard == FREE)
 
 
 @Statement

@@ -12,13 +12,13 @@ FREE = ""
 
 
 class ConversationRow(Base):
-    """Whoever changes the window holds this row's lock. It outlasts its entries, so no number comes twice."""
+    """Whoever changes the window holds this row's lock. It outlasts its entries, so no id comes twice."""
 
     __tablename__ = "gw_conversations"
 
     name: Mapped[str] = clear(primary_key=True)
     revision: Mapped[int]
-    last_seq: Mapped[int]
+    last_id: Mapped[int]
 
 
 class HistoryRow(Base):
@@ -29,7 +29,6 @@ class HistoryRow(Base):
         CheckConstraint("(item IS NULL) = (forget_at IS NOT NULL) AND (item IS NOT NULL OR shard <> '')", name="item"),
         CheckConstraint("(message IS NULL) = (message_space IS NULL)", name="message"),
         CheckConstraint("delivery IS NULL OR delivery = 'pushed' OR delivery = 'acked'", name="delivery"),
-        CheckConstraint("exchange <= seq", name="exchange"),
         Index("ix_gw_history_message", "message", "message_space", unique=True, **only("message IS NOT NULL")),
         Index("ix_gw_history_forget_at", "forget_at", **only("forget_at IS NOT NULL")),
     )
@@ -37,9 +36,9 @@ class HistoryRow(Base):
     conversation: Mapped[str] = clear(ForeignKey(ConversationRow.name), primary_key=True)
     # The key of the shard that owns it. As part of the primary key, it keeps those entries out of a window's way.
     shard: Mapped[str] = clear(primary_key=True)
+    # The place of its exchange. A compaction gives the places that it frees to new entries, but never the ids.
     seq: Mapped[int] = mapped_column(primary_key=True)
-    # The number of the first entry of its exchange.
-    exchange: Mapped[int]
+    id: Mapped[int] = mapped_column(primary_key=True)
     message: Mapped[str | None] = clear()
     # With a message id: a digest of the conversation, and of whether the message was received or sent.
     message_space: Mapped[str | None] = clear()
@@ -48,8 +47,8 @@ class HistoryRow(Base):
     created_at: Mapped[int]
     forget_at: Mapped[int | None]
     # The sender, who may be a name, and the media.
-    about: Mapped[bytes | None] = sealed("conversation", "seq")
-    item: Mapped[bytes | None] = sealed("conversation", "seq")
+    about: Mapped[bytes | None] = sealed("conversation", "id")
+    item: Mapped[bytes | None] = sealed("conversation", "id")
 
 
 CONVERSATIONS = Rows(ConversationRow, "conversation")

@@ -29,7 +29,7 @@ class Foreign:
 
 
 def adopt(lanes: Lanes, messages: Sequence[Foreign]) -> list[Receipt]:
-    """Each lifetime starts now. A lane that was empty sits out the backoff of its first message."""
+    """Each has a new lifetime and at least one attempt. A lane that was empty sits out its first message's backoff."""
     tx, now = lanes.tx, lanes.tx.now()
     drafts = [draft(lanes, one.lane, one.payload, one.key) for one in messages]
     homes = {(one.lane, DEFAULT_CONSUMER) for one in drafts}
@@ -41,7 +41,8 @@ def adopt(lanes: Lanes, messages: Sequence[Foreign]) -> list[Receipt]:
         row = lanes.queue, DEFAULT_CONSUMER, own.lane, own.id
         error = tx.seal_value(error_text(one.error), ERROR.at(*row)) if one.error else None
         progress = tx.seal_value(one.progress, PROGRESS.at(*row))
-        rows.append((own.id, one.created_at, one.attempts, one.uncertain, error, progress))
+        attempts = one.attempts if one.dead else min(one.attempts, lanes.policy.max_attempts - 1)
+        rows.append((own.id, one.created_at, attempts, one.uncertain, error, progress))
     tx.change_each(_backdate, rows, DEFAULT_CONSUMER)
     locked = lanes.lock(homes)
     for one, own in new:

@@ -1,7 +1,7 @@
 """Chooses the lanes that have waited longest, and leases the messages at their fronts."""
 
 import logging
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -56,7 +56,7 @@ class Claiming:
     holder: str | None
     now: int
     idle: bool | None = None
-    skip: Set[str] = frozenset()
+    skip: Sequence[str] = ()
     _token: str = field(default_factory=new_id)
     _runs: list[list[Claim]] = field(default_factory=list)
     _tidied: int = 0
@@ -91,21 +91,30 @@ class Claiming:
         # The database still has their old lease, and offers them if that has run out.
         seen = {lane.id for lane in acked if lane.ready_at is not None and lane.ready_at <= self.now}
         while wanted := limit - len(self._runs):
-            found = lanes.load(_ready, lanes.queue, self.consumer, self.now, wanted + len(seen) + len(self.skip))
-            ready = [lane for lane in found if lane.id not in seen and lane.name not in self.skip][:wanted]
+            found = [lane for lane in self._lock_ready(wanted + len(seen)) if lane.id not in seen][:wanted]
+            ready = lanes.workable(found)
             for lane in ready:
                 if lane.token is not None:
                     leases.lapse(lanes, lane, self.now)
-            missing = wanted - len(ready)
-            ready, last = ready + last[:missing], last[missing:]
+            missing = wanted - len(found)
+            found, ready, last = found + last[:missing], ready + last[:missing], last[missing:]
             fronts: dict[int, list[_Front]] = {lane.id: [] for lane in ready}
             for row in sorted(lanes.tx.rows_each(_numbered, [(lane.id, lane.head) for lane in ready], self.per_lane)):
                 fronts[row[0]].append(_Front._make(row))
             for lane in ready:
                 yield lane, fronts[lane.id]
-            if len(ready) < wanted:
+            if len(found) < wanted:
                 return
-            seen.update(lane.id for lane in ready if self._looks_ready(lane))
+            seen.update(lane.id for lane in found if self._looks_ready(lane))
+
+    def _lock_ready(self, limit: int) -> list[Lane]:
+        lanes, tx = self.lanes, self.lanes.tx
+        if not self.skip:
+            return lanes.load(_ready, lanes.queue, self.consumer, self.now, limit)
+        others = ~tx.context.database.among(LaneRow.name, [*self.skip])
+        return [
+            Lane(*row) for row in tx.query(_select_ready(lanes.queue, self.consumer, self.now, limit).where(others))
+        ]
 
     def _looks_ready(self, lane: Lane) -> bool:
         """Whether the database would offer the lane again, since new leases are saved last."""
@@ -219,11 +228,15 @@ def _running(queue: Any, consumer: Any) -> list[Any]:
     return [LaneRow.queue == queue, LaneRow.consumer == consumer, LaneRow.paused == false()]
 
 
-@Statement
-def _ready(queue: Str, consumer: Str, now: Int, limit: Int) -> Executable:
+def _select_ready(queue: Any, consumer: Any, now: Any, limit: Any) -> Query:
     ready = select_lanes().where(*_running(queue, consumer), LaneRow.ready_at <= now)
     longest_first = ready.order_by(LaneRow.ready_at, LaneRow.turn).limit(limit)
     return longest_first.with_for_update(key_share=True, skip_locked=True)
+
+
+@Statement
+def _ready(queue: Str, consumer: Str, now: Int, limit: Int) -> Executable:
+    return _select_ready(queue, consumer, now, limit)
 
 
 @Statement

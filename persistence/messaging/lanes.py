@@ -123,7 +123,12 @@ class Lanes:
     def lock_ids(self, ids: Iterable[int], *, wait: bool) -> dict[int, Lane]:
         """These lanes, locked in this order; without `wait`, those that no other transaction has locked."""
         batch = list(zip(dict.fromkeys(ids), strict=True))
-        return {row[0]: Lane(*row) for row in self.tx.rows_each(_lock_ids if wait else _lock_free, batch)}
+        locked = list(starmap(Lane, self.tx.rows_each(_lock_ids if wait else _lock_free, batch)))
+        return {lane.id: lane for lane in (locked if wait else self.workable(locked))}
+
+    def workable(self, locked: list[Lane]) -> list[Lane]:
+        """Of lanes that were locked without waiting, those whose messages can end without a wait too."""
+        return locked
 
     def lock_copies(self, message_id: str, consumer: str | None) -> list[tuple[Lane, Stored]]:
         """A message's copy for one consumer, or for each."""

@@ -46,9 +46,9 @@ def addressed(lanes: Lanes, consumer: str, context: int, cursor: str | None, lim
     return listing.page(rows, limit, lambda row: row[:1], with_context)
 
 
-def unsettled(lanes: Lanes) -> list[tuple[Message, int | None]]:
-    """Every pending message and dead letter, in each lane's order, with its not-before time."""
-    return [(_message(lanes, row[:-1]), row[-1]) for row in lanes.tx.rows(_unsettled, lanes.queue)]
+def unsettled(lanes: Lanes) -> list[tuple[Message, int | None, bool]]:
+    """Every pending message and dead letter, in each lane's order, with `not_before` and `at_most_once`."""
+    return [(_message(lanes, row[:-2]), row[-2], row[-1]) for row in lanes.tx.rows(_unsettled, lanes.queue)]
 
 
 def lane_status(lanes: Lanes, consumer: str, name: str) -> LaneStatus:
@@ -145,7 +145,7 @@ def _by_key(key: Str, space: Str) -> Executable:
 @Statement
 def _unsettled(queue: Str) -> Executable:
     m = MessageRow
-    found = _messages(m.queue == queue, m.state.in_((*PENDING, "dead"))).add_columns(m.not_before)
+    found = _messages(m.queue == queue, m.state.in_((*PENDING, "dead"))).add_columns(m.not_before, m.at_most_once)
     return found.order_by(m.lane, m.consumer, m.seq.nulls_last(), m.id)
 
 

@@ -57,7 +57,7 @@ class Queue:
         name, holder = identifier(consumer, "consumer"), optional_identifier(worker, "worker")
         claiming = Claiming(lanes, name, length, number(per_lane, "per_lane"), holder, lanes.tx.now())
         if skip != ():
-            claiming.skip = {encode_lane(lane) for lane in many(skip, "skip")}
+            claiming.skip = [encode_lane(lane) for lane in many(skip, "skip")]
         promote_scheduled(lanes, claiming.now)
         return [claim for run in claiming.take(count, claiming.now + length) for claim in run]
 

@@ -50,7 +50,7 @@ def _forget(lanes: Lanes, now: int, limit: int) -> int:
 
 def _lapse_paused(lanes: Lanes, now: int, limit: int) -> int:
     """No claim comes to a paused lane, so its message would count as leased for ever."""
-    silent = lanes.load(_paused_and_lapsed, lanes.queue, now, limit)
+    silent = lanes.workable(lanes.load(_paused_and_lapsed, lanes.queue, now, limit))
     for lane in silent:
         lapse(lanes, lane, now)
     return len(silent)

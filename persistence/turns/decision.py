@@ -1,12 +1,14 @@
 """Whether a message may run. A pure function of the evidence."""
 
-from persistence.errors import StateConflict
+from persistence.errors import InvalidInput, StateConflict
 from persistence.turns.moves import reservation_for
 from persistence.turns.records import RESTART, Attempt, Checkpoint, Decision, Dispatch, Evidence
 
 
 def decide(evidence: Evidence) -> Decision:
     """Only "new" and "recover" let a message run. Whatever is in doubt is deferred to a human."""
+    if not isinstance(evidence, Evidence):
+        raise InvalidInput(f"decide takes what turns.evidence() returned, not {type(evidence).__name__}.")
     dispatch, attempts = evidence.dispatch, evidence.attempts
     if dispatch is None:
         return "defer" if attempts or evidence.checkpoints else "new"

@@ -96,6 +96,9 @@ class Turns:
         step = checked_step(choice(kind, "kind", Kind), item, thread, turn, outcome, reason, details)
         with self._tx.savepoint():
             holder, row = self._own(generation, attempt_id)
+            if kind == "write_attempted" and (row.state == "settled" or row.parked_at is not None):
+                # No harmless repeat: the caller would take it for leave to write again.
+                raise StateConflict(f"Attempt {row.id!r} was written before, and is settled or parked. Do not write.")
             if kind == "write_attempted" and row.state == "prepared":
                 GENERATION_MOVES.check("hand work to", holder.state)
                 if row.steers is not None:
@@ -114,7 +117,7 @@ class Turns:
             _, row = self._own(generation, attempt_id)
             if row.state != "settled" or row.outcome not in ("completed", "failed", "interrupted"):
                 row = self._log.record(row, *(step._replace(implied=True) for step in steps))
-            if outcome not in (None, row.outcome) or ended.turn not in (None, row.turn):
+            if outcome not in (None, row.outcome) or (ended.turn and row.turn and ended.turn != row.turn):
                 raise Conflict(f"The attempt has ended already, as {row.outcome}, and that never changes.")
             return attempt_of(row)
 
@@ -247,12 +250,13 @@ class Turns:
         return holder, row
 
     def _park(self, claim: Claim, row: DispatchRow, evidence: Evidence) -> None:
-        """The handler that wrote it has lost its claim, so nobody is left to finish it."""
-        for attempt in evidence.attempts:
-            if attempt.state in WRITTEN:
-                self._log.park(ATTEMPTS.get(self._tx, id=attempt.id), "redelivered")
-        DISPATCHES.update(self._tx, row, inbox_id=claim.id, consumer=claim.consumer)
         self._inbox.fail(claim, _PARKED, permanent=True)
+        # Unless another consumer is at work on its own copy, nobody is left to finish the turn.
+        if reconciling.inbox_state(self._inbox, row) != "leased":
+            for attempt in evidence.attempts:
+                if attempt.state in WRITTEN:
+                    self._log.park(ATTEMPTS.get(self._tx, id=attempt.id), "redelivered")
+            DISPATCHES.update(self._tx, row, inbox_id=claim.id, consumer=claim.consumer)
 
 
 def _source(message: Claim | Source) -> Source:

@@ -96,7 +96,7 @@ def without_claim(log: Log, generation: Generation, source: Source | None, new: 
         lease, own = fence.identify(tx, generation)
         if row := _repeated(log, own, None if source is None else encode_source(source), new, first):
             return row
-        if first.kind == "prepared" and own.state in ("retired", "contained"):
+        if (source or first.kind == "prepared") and own.state in ("retired", "contained"):
             raise LeaseLost(f"Generation {own.id!r} is {own.state}. Stop working under it.")
         if new.provider is not None:
             fence.require_lease(lease, own)
@@ -147,9 +147,11 @@ def _repeated(log: Log, generation: GenerationRow, source: str | None, new: Draf
 def _supersede(log: Log, last: Attempt, new: Draft) -> Draft:
     if last.state == "prepared":  # Its handler may be alive, and must not get to write as well.
         log.record(ATTEMPTS.get(log.tx, id=last.id), Step("cancelled", reason=RESTART))
-    if last.retry and new.id not in (None, last.retry):
+    if last.retry is None or ATTEMPTS.find(log.tx, id=last.retry):  # Another may have taken the id since.
+        return new
+    if new.id not in (None, last.retry):
         raise Conflict(f"The retry was granted to the attempt id {last.retry!r}. Use that, or name none.")
-    return new._replace(id=last.retry or new.id)
+    return new._replace(id=last.retry)
 
 
 def _insert(log: Log, generation: GenerationRow, source: str | None, new: Draft, first: Step) -> AttemptRow:

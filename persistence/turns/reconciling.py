@@ -8,7 +8,7 @@ from persistence.turns import fence
 from persistence.turns.checkpoints import Log, Step
 from persistence.turns.moves import ATTEMPT_MOVES
 from persistence.turns.records import Reconciled, attempt_of
-from persistence.turns.tables import ATTEMPTS, DISPATCHES, AttemptRow
+from persistence.turns.tables import ATTEMPTS, DISPATCHES, AttemptRow, DispatchRow
 
 
 def reconcile(log: Log, inbox: Inbox, attempt_id: str, decision: Step, retry: str | None) -> Reconciled:
@@ -36,8 +36,13 @@ def _release_message(log: Log, inbox: Inbox, attempt: AttemptRow, again: bool) -
     dispatch = attempt.source and DISPATCHES.find(log.tx, id=attempt.source)
     if not dispatch or dispatch.inbox_id is None:
         return False
+    with suppress(NotFound, StateConflict):  # It is not dead: it was acked, or has yet to come back.
+        (inbox.retry if again else inbox.discard)(dispatch.inbox_id, consumer=dispatch.consumer)
+    return inbox_state(inbox, dispatch) in ("queued", "leased", "scheduled")
+
+
+def inbox_state(inbox: Inbox, dispatch: DispatchRow) -> str | None:
+    """That of the copy under which the message was last begun."""
     with suppress(NotFound):
-        with suppress(StateConflict):  # It is not dead: it was acked, or has yet to come back.
-            (inbox.retry if again else inbox.discard)(dispatch.inbox_id, consumer=dispatch.consumer)
-        return inbox.get(dispatch.inbox_id, consumer=dispatch.consumer).state in ("queued", "leased", "scheduled")
-    return False
+        return dispatch.inbox_id and inbox.get(dispatch.inbox_id, consumer=dispatch.consumer).state
+    return None

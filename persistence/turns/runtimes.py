@@ -95,7 +95,9 @@ class Runtimes:
         GENERATION_MOVES.check("retire", row.state)
         for state in WRITTEN:
             for attempt in ATTEMPTS.all(tx, generation=row.id, state=state):
-                raise StateConflict(f"Attempt {attempt.id!r} is {state}. Finish or reconcile it, then retire.")
+                raise StateConflict(
+                    f"Attempt {attempt.id!r} is {state}. Finish it, or record 'contained' and reconcile it."
+                )
         with tx.savepoint():
             self._log.abandon(row.id)
             if lease.generation == row.id:

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from persistence import NewEntry, errors
 from persistence.testing.factories import HistoryEntryFactory
-from tests.helpers import CHAT, DAY, GROUP, everything, items, overtake, race_units
+from tests.helpers import CHAT, DAY, GROUP, everything, ids, items, overtake, race_units
 
 
 def test_an_entry_comes_back_whole(history, clock, make):
@@ -71,13 +71,38 @@ def test_a_window_has_the_newest_entries_and_never_half_an_exchange(store):
     check()
 
 
-def test_pop_and_clear_never_reuse_a_number_or_a_revision(history):
-    assert (history.pop(CHAT), history.revision(CHAT)) == (None, 0)
+def test_an_exchange_or_an_entry_that_comes_again_is_not_stored_again(history):
+    exchange = [NewEntry(item="call", message=1), "result"]
+    assert [len(history.append_exchange(CHAT, exchange)) for _ in range(2)] == [2, 0]
+    assert history.extend(CHAT, history.window(CHAT)) == history.append_exchange(CHAT, []) == []
+    history.extend(GROUP, history.window(CHAT))
+    assert items(history.window(GROUP, 1)) == ["call", "result"]
+
+
+def test_a_compaction_gives_exactly_what_it_was_given_in_any_order(store):
+    @settings(max_examples=40)
+    @given(st.permutations(range(7)), st.integers(0, 7))
+    def check(order, count):
+        with store.unit_of_work() as uow:
+            uow.history.clear(CHAT)
+            pool = [*(uow.history.append_exchange(CHAT, [n, -n]) for n in range(4)), ["x"], ["y"], ["z"]]
+            chosen = [one for n in order[:count] for one in pool[n]]
+            uow.history.replace(CHAT, chosen, expected_revision=uow.history.revision(CHAT))
+            uow.history.append(CHAT, "last")
+            window = uow.history.window(CHAT)
+        assert items(window) == [*(getattr(one, "item", one) for one in chosen), "last"]
+        assert len({entry.seq for entry in window}) == count + 1 and len(set(ids(window))) == len(window)
+
+    check()
+
+
+def test_pop_and_clear_never_reuse_an_id_or_a_revision(history):
+    assert (history.pop(CHAT), history.clear(CHAT), history.conversations().items) == (None, None, [])
     history.extend(CHAT, ["a", NewEntry(item="b", message=1)])
     assert (history.pop(CHAT).item, history.revision(CHAT)) == ("b", 2)
-    assert history.append(CHAT, "b", message=1).seq == 3
+    assert history.append(CHAT, "b", message=1).id == 3
     history.clear(CHAT), history.clear(CHAT)
-    assert (history.window(CHAT), history.revision(CHAT), history.append(CHAT, "c").seq) == ([], 4, 4)
+    assert (history.window(CHAT), history.revision(CHAT), history.append(CHAT, "c").id) == ([], 4, 4)
 
 
 def test_compaction_replaces_all_under_the_revision(history):
@@ -136,7 +161,7 @@ def test_a_list_of_100_000_entries_works(store):
 def test_racing_appends_get_their_own_numbers_and_keep_exchanges_whole(store, history):
     race_units(store, *(lambda uow, n=n: uow.history.append_exchange(CHAT, [n, n]) for n in range(6)))
     window = history.window(CHAT)
-    assert [entry.seq for entry in window] == list(range(1, 13))
+    assert [entry.id for entry in window] == list(range(1, 13))
     assert items(window[::2]) == items(window[1::2]) and history.revision(CHAT) == 6
 
 

@@ -3,7 +3,21 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from persistence import NewEntry, Permanent, ShardPolicy, Worker, errors
-from tests.helpers import CHAT, DAY, GROUP, MINUTE, MOMENT, Each, items, overtake, payloads, race_units
+from tests.helpers import (
+    CHAT,
+    DAY,
+    GROUP,
+    MINUTE,
+    MOMENT,
+    Each,
+    elsewhere,
+    items,
+    only_postgres,
+    overtake,
+    payloads,
+    race,
+    race_units,
+)
 
 pytestmark = pytest.mark.usefixtures("true_totals")
 
@@ -115,6 +129,19 @@ def test_a_shard_that_is_not_completed_gives_its_entries_back_in_their_old_order
     assert again.created and window(history) == "bde"
 
 
+@pytest.mark.parametrize(("frozen", "kept", "after"), [("c", "bd", "sbcd"), ("cd", "", "scd"), ("a", "d", "asd")])
+def test_entries_come_back_in_their_places_after_a_compaction(history, shards, entries, frozen, kept, after):
+    shard = shards.freeze(CHAT, [entry for entry in entries if entry.item in frozen], "p")
+    history.replace(CHAT, ["s", *(entry for entry in entries if entry.item in kept)], expected_revision=2)
+    shards.cancel(shard.id)
+    assert window(history) == after
+
+
+def test_clearing_cancels_a_shard_whose_lease_has_run_out(history, shards, clock):
+    shards.freeze(CHAT, [1], "p"), shards.claim(), clock.advance(DAY), history.clear(CHAT)
+    assert shards.claim() == []
+
+
 def test_nothing_comes_back_to_a_cleared_conversation(history, shards):
     shards.freeze(CHAT, [1], "leased")
     waiting, [claim] = shards.freeze(CHAT, [2], "waiting"), shards.claim()
@@ -156,6 +183,7 @@ def test_a_compaction_that_races_the_return_of_entries_keeps_them(store, history
         shards.claim(), clock.advance(DAY)
     calls = [lambda uow: uow.shards.claim(), compact(2)]
     overtake(store, *(calls[::-1] if compaction_first else calls))
+    shards.claim()  # The first may have passed over the busy conversation.
     assert window(history) == ("as" if compaction_first else "abcd")
 
 
@@ -165,12 +193,31 @@ def test_racing_shards_never_share_an_entry(store):
     assert isinstance(overtake(store, freeze(3, 4), freeze(4))[1], errors.StateConflict)
 
 
-def test_completing_a_shard_does_not_deadlock_with_a_unit_that_appends_and_freezes(store, history, shards):
-    shards.freeze(CHAT, [1], "p")
-    [claim] = shards.claim()
+@pytest.mark.parametrize("call", ["ack", "cancel", "claim", "maintain"])
+def test_the_end_of_a_shard_does_not_deadlock_with_a_unit_that_appends_and_freezes(open_store, history, clock, call):
+    store = open_store(shards=ShardPolicy(ttl=DAY))
+    shard = store.run(freeze(1))
+    claims = Each(store, "shards").claim() if call == "ack" else clock.advance(DAY)
+    calls = {
+        "ack": lambda uow: (uow.shards.ack(claims[0]), uow.history.append(CHAT, "s")),
+        "cancel": lambda uow: uow.shards.cancel(shard.id),
+        "claim": lambda uow: uow.shards.claim(),
+    }
     with ThreadPoolExecutor(1) as thread, store.unit_of_work() as uow:
         entry = uow.history.append(CHAT, "e")
-        other = thread.submit(race_units, store, lambda uow: (uow.shards.ack(claim), uow.history.append(CHAT, "s")))
-        wait([other], timeout=0.3)
+        other = thread.submit(race_units, store, calls[call]) if call in calls else thread.submit(race, store.maintain)
+        wait([other], timeout=0.5)
         uow.shards.freeze(CHAT, [entry], "p")
-    assert window(history) == "bcds"
+    assert not isinstance(other.result()[0], Exception) and "e" not in window(history)
+
+
+@only_postgres
+def test_a_claim_passes_over_a_busy_conversation_and_locks_none_that_it_skips(store, history, shards):
+    for name in "xyz":
+        shards.freeze(name, [history.append(name, "a")], name)
+    with store.unit_of_work() as uow:
+        uow.history.append("x", "b")
+        assert payloads(elsewhere(shards.claim)) == ["y"]
+    with store.unit_of_work() as uow:
+        assert payloads(uow.shards.claim(skip=["x"])) == ["z"]
+        assert payloads(elsewhere(shards.claim)) == ["x"]

@@ -86,6 +86,7 @@ VARIANTS = {
     "numbers as ids": lambda state: json.loads(
         TEXT.replace('"7"', "7").replace('"0"', "0").replace("000001", "000001.5")
     ),
+    "a null payload, tried often": lambda state: {"outbox": [{**state["outbox"][0], "payload": None, "retryCount": 9}]},
     "notes of several chunks": lambda state: {**state, "later": "é" * 500_000},
 }
 
@@ -144,9 +145,13 @@ def test_what_the_store_has_wins(store, file, clock):
     assert (report.known["outbox"], report.known["conversationHistories"]) == (1, 1)
     with store.read() as uow:
         assert uow.outbox.find(USER, "m-3").payload == uow.routes.find("agent:a:group:ops").account == "ours"
-        assert (uow.scenes.find(OPS).state, uow.accounts.find("main").last_session) == ("denied", None)
+        assert (uow.scenes.find(OPS).state, uow.accounts.find("main").last_activity_at) == ("denied", clock())
+        assert uow.accounts.find("main").last_session == "agent:a:group:ops"
         assert uow.state.get(("legacy", "lastDriftSnapshot")) == "ours"
-    assert bodies(store, OPS) == ["no id, no time", "answer", "thanks", "ours"]
+    assert bodies(store, OPS) == ["no id, no time", "ours", "answer", "thanks"]
+    assert report.overruled == report.known
+    with pytest.raises(errors.Conflict, match="--yes"):
+        export_file(store, file)
 
 
 def test_a_broken_file_changes_nothing_and_says_where_it_broke(store, file, rows):
@@ -158,7 +163,7 @@ def test_a_broken_file_changes_nothing_and_says_where_it_broke(store, file, rows
         (b"[]", "must be an object"),
         (b"[" * 100_000, "nested too deeply"),
         (b'{"name": "another file"}', "none of the keys"),
-        (b'{"outbox": [], "outbox": []}', "same key twice"),
+        (b'{"outbox": [], "outbox": []}', "key 'outbox' twice"),
         (b'{"outbox": [], "Outbox": []}', "two spellings"),
     ]:
         file.write_bytes(content)
@@ -208,9 +213,10 @@ def test_an_export_has_what_happened_since_the_import(store, file, state, clock)
         uow.outbox.ack(claims["m-3"]), uow.outbox.save_progress(claims["m-2"], "ours")
         uow.outbox.fail(claims["m-2"], "blocked", permanent=True)
         new = uow.outbox.enqueue(USER, {"text": "new"}, key=1)
-        uow.outbox.enqueue("plain lane", "x"), uow.outbox.enqueue(USER, "unapproved", held=True)
+        uow.outbox.enqueue(USER, "x", consumer="slack"), uow.outbox.enqueue("plain lane", "x")
+        uow.outbox.enqueue(USER, "unapproved", held=True)
         uow.scenes.decide(USER, "allowed"), uow.history.append(USER, "reply", role="assistant", delivery="pushed")
-    assert export_file(store, file).left_out == {"outbox": 2}
+    assert export_file(store, file).left_out == {"outbox": 3}
     now, after = 1893456060000, json.loads(file.read_bytes())
     ours = {
         **state["outbox"][1],
@@ -238,13 +244,46 @@ def test_going_back_to_the_old_program_and_forth_again_repeats_nothing_without_n
     del state["outbox"][1]  # The old program has sent it.
     entries = state["conversationHistories"][0]["entries"]
     entries[0]["messageId"] = "made up by the bridge"
-    entries.append({"sender": "User Seven", "body": "later", "timestamp": 1893457000000})
+    entries.append({"sender": "User Seven", "body": "later"})
     file.write_text(json.dumps(state))
     with pytest.raises(errors.Conflict, match="Import it first"):
         export_file(store, file)
     assert import_file(store, file).imported == {"conversationHistories": 1}
     assert bodies(store, OPS) == ["no id, no time", "question", "answer", "thanks", "later"]
     assert Each(store, "outbox").find(USER, "m-3").uncertain and len(drain(Each(store, "outbox"))) == 4
+
+
+def test_a_later_import_buries_nothing_and_puts_a_mended_entry_in_its_place(store, file, state):
+    state["outbox"][1]["retryCount"] = 9
+    question = state["conversationHistories"][0]["entries"].pop(1)
+    file.write_text(json.dumps(state)), import_file(store, file)
+    state["conversationHistories"][0]["entries"].insert(1, question)
+    file.write_text(json.dumps(state))
+    assert (import_file(store, file).overruled, Each(store, "outbox").find(USER, "m-3").state) == ({}, "queued")
+    assert bodies(store, OPS) == ["no id, no time", "question", "answer", "thanks"]
+
+
+def test_a_history_stays_in_the_conversation_that_was_first_chosen(store, file, state, exported):
+    entries = [{"sender": "Bot", "body": "hi", "accountId": "bot:1"}]
+    first = {"outboundReplayCache": [{"key": "bot:1:tg:7", "entries": entries}]}
+    for content in first, {**first, "sessionRoutes": state["sessionRoutes"]}:
+        file.write_text(json.dumps(content)), import_file(store, file)
+        assert exported() == content and bodies(store, USER.replace(kind="group")) == ["hi"]
+
+
+def test_an_export_keeps_each_lanes_order(store, file, exported, clock):
+    import_file(store, file), clock.advance(MINUTE)
+    outbox = Each(store, "outbox")
+    [claim] = outbox.claim(skip=[USER])
+    outbox.fail(claim, "no", permanent=True), outbox.retry(claim.id)
+    assert [entry["messageId"] for entry in exported()["outbox"]] == ["m-1", "m-3", "m-2"]
+
+
+def test_an_export_to_another_path_does_not_stand_in_the_way_of_cutover(store, file, exported):
+    import_file(store, file), exported()
+    assert cut_over(store, file).exists()
+    with pytest.raises(errors.StateConflict, match="Check the path"):
+        cut_over(store, file.with_name("typo.json"))
 
 
 def test_an_export_that_fails_leaves_the_file_whole(store, file, monkeypatch):

@@ -180,3 +180,30 @@ def test_only_an_inbox_claim_can_begin_a_turn(store, turns, generation):
     for who, what in (generation, Each(store, "outbox").claim()[0]), (generation, "id"):
         with pytest.raises(errors.InvalidInput):
             turns.begin(who, what)
+
+
+def test_another_consumers_copy_does_not_park_a_running_turn(turns, inbox, generation, written):
+    inbox.receive(CHAT, "question", key=1, consumer="other")
+    assert turns.begin(generation, inbox.claim(consumer="other")[0]).decision == "defer"
+    assert turns.finish(generation, written).state == "settled"
+
+
+def test_a_generation_that_was_taken_over_cannot_have_a_message_skipped(turns, generation, claim, restart):
+    successor = restart()
+    with pytest.raises(errors.LeaseLost):
+        turns.cancel_queued(generation, reason="shutdown", source=Source.of(claim))
+    assert turns.begin(successor, claim).decision == "new"
+
+
+def test_a_retry_whose_id_was_taken_meanwhile_gets_another(turns, parked, written, redeliver):
+    turns.reconcile(written, "retry", accept_duplicate=True, new_attempt="second", **BY)
+    turns.prepare(parked, id="second")
+    assert turns.begin(parked, redeliver()).attempt not in (None, "second")
+
+
+@pytest.mark.parametrize("end", ["stop_cleaned_up", "contained"])
+def test_an_attempt_that_is_over_gives_no_leave_to_write_again(turns, generation, written, end):
+    for step in "write_attempted", "accepted", end:
+        turns.checkpoint(generation, written, step)
+    with pytest.raises(errors.StateConflict, match="Do not write"):
+        turns.checkpoint(generation, written, "write_attempted")

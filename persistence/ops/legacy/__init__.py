@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from hashlib import sha256
@@ -9,10 +10,10 @@ from pathlib import Path
 
 from persistence import files
 from persistence.core.inputs import Record, flag
-from persistence.errors import Conflict, InvalidInput, StateConflict, StoreUnavailable
+from persistence.errors import Conflict, InvalidInput, LimitExceeded, StateConflict, StoreUnavailable
 from persistence.ops.legacy import reading
 from persistence.ops.legacy.exporting import Export
-from persistence.ops.legacy.format import DRIFT, RECEIVED, SENT, SHAPES, Json
+from persistence.ops.legacy.format import DRIFT, SHAPES, Json, flatten
 from persistence.ops.legacy.importing import Import
 from persistence.ops.legacy.notes import Notes
 from persistence.store import Store
@@ -24,12 +25,16 @@ _MOST_SHOWN = 20
 
 
 class ImportReport(Record):
-    """Entries by section: those that were new, and those that the store had. Each of `skipped` says where and why."""
+    """Entries by section: those that were new, those that the store had, and of those the ones that it has otherwise.
+
+    Each of `skipped` says where and why.
+    """
 
     sha256: str
     repeated: bool = False
     imported: dict[str, int] = {}  # noqa: RUF012
     known: dict[str, int] = {}  # noqa: RUF012
+    overruled: dict[str, int] = {}  # noqa: RUF012
     skipped: list[str] = []  # noqa: RUF012
     unknown_keys: list[str] = []  # noqa: RUF012
 
@@ -48,7 +53,10 @@ def import_file(store: Store, path: str | os.PathLike[str], *, skip_bad: bool = 
     data = reading.read(source)
     file, digest = reading.parse(data, source), sha256(data).hexdigest()
     with _editing(store) as (uow, notes):
+        notes.last[str(source)] = digest
         if digest in notes.digests:
+            if not notes.cut_over:
+                notes.save(uow)
             return ImportReport(sha256=digest, repeated=True)
         _refuse_after_cutover(notes)
         if file.problems and not flag(skip_bad, "skip_bad"):
@@ -56,17 +64,21 @@ def import_file(store: Store, path: str | os.PathLike[str], *, skip_bad: bool = 
                 f"{source} has {len(file.problems)} bad entries, so nothing was imported. Mend them, or leave them "
                 f"out with --skip-bad. {' '.join(file.problems[:_MOST_SHOWN])}"
             )
-        if notes.digests:  # The old program has run since, and may have sent what is pending here.
-            uow.outbox.mark_all_uncertain()
         job = Import(uow, file)
         job.run(notes)
-        notes.digests, notes.last = [*notes.digests, digest], digest
-        notes.partial += [digest] if file.problems else []
+        known = Counter(_counts(file.sections)) - job.added
+        overruled = job.overruled(notes) if known else Counter[str]()
+        if notes.digests:  # The old program has run since, and may have sent what is pending here.
+            uow.outbox.mark_all_uncertain()
+        notes.digests.append(digest)
+        if file.problems or overruled:
+            notes.partial.append(digest)
         notes.save(uow)
     return ImportReport(
         sha256=digest,
         imported=dict(job.added),
-        known={name: rest for name, count in _counts(file.sections).items() if (rest := count - job.added[name])},
+        known=dict(known),
+        overruled=dict(overruled),
         skipped=file.problems,
         unknown_keys=[name for name in file.frame if name not in (*SHAPES, DRIFT)],
     )
@@ -75,11 +87,14 @@ def import_file(store: Store, path: str | os.PathLike[str], *, skip_bad: bool = 
 def export_file(store: Store, path: str | os.PathLike[str], *, overwrite: bool = False) -> ExportReport:
     """Write the store's state all at once. A file that holds what the store lacks is replaced only with `overwrite`."""
     target = files.absolute(path)
-    with store.read() as uow:
-        export = Export(uow)
-        content = export.file(Notes.load(uow))
-    # Half of a surrogate pair becomes a JSON escape.
-    data = (json.dumps(content, ensure_ascii=False, indent=2) + "\n").encode(errors="backslashreplace")
+    try:
+        with store.read() as uow:
+            export = Export(uow)
+            content = export.file(Notes.load(uow))
+        # Half of a surrogate pair becomes a JSON escape.
+        data = (json.dumps(content, ensure_ascii=False, indent=2) + "\n").encode(errors="backslashreplace")
+    except ValueError:
+        raise LimitExceeded("A reply or a history item has an integer too long for the file. Remove it.") from None
     digest = sha256(data).hexdigest()
     # First, so that the file is known as ours even if this process stops right after writing it.
     with _editing(store) as (uow, notes):
@@ -91,7 +106,7 @@ def export_file(store: Store, path: str | os.PathLike[str], *, overwrite: bool =
         with _writing(target):
             files.make_folder(target.parent)
             files.write_whole(target, data)
-        notes.last = digest
+        notes.last[str(target)] = digest
         notes.save(uow)
     return ExportReport(sha256=digest, exported=_counts(content), left_out=dict(export.left_out))
 
@@ -100,17 +115,19 @@ def cut_over(store: Store, path: str | os.PathLike[str]) -> Path:
     """Rename the file aside, and end import and export for good. Returns its new path. It can be repeated."""
     file = files.absolute(path)
     with _editing(store) as (uow, notes):
-        if notes.last is None:
-            raise StateConflict("This store has imported no state file. Run `persistence legacy import` first.")
-        aside = file.with_name(f"{file.name}.{notes.last[:8]}.migrated")
+        if notes.cut_over not in (None, str(file)):
+            raise StateConflict(f"This store has been cut over from {notes.cut_over}. Check the path.")
+        if (last := notes.last.get(str(file))) is None:
+            raise StateConflict(f"{file} has not been imported. Run `persistence legacy import` first.")
+        aside = file.with_name(f"{file.name}.{last[:8]}.migrated")
         if file.exists() or not (notes.cut_over or aside.exists()):
-            if _digest(file) != notes.last:
-                advice = "Stop the old program, and move the file away." if notes.cut_over else "Import it, or export."
+            if _digest(file) != last:
+                advice = "Stop the old program, and move the file away." if notes.cut_over else "Import it again."
                 raise Conflict(f"{file} is not as it was last imported or exported, and was left as it is. {advice}")
             with _writing(file):
                 file.replace(aside)
                 files.sync_folder(file.parent)
-        Notes(digests=notes.digests, last=notes.last, cut_over=True).save(uow)
+        Notes(digests=notes.digests, last=notes.last, cut_over=str(file)).save(uow)
     return aside
 
 
@@ -148,8 +165,4 @@ def _digest(path: Path) -> str:
 
 
 def _counts(sections: Json) -> dict[str, int]:
-    lists = {name: entries for name, entries in sections.items() if name in SHAPES and entries}
-    return {
-        name: sum(len(bucket["entries"]) for bucket in entries) if name in (*RECEIVED, *SENT) else len(entries)
-        for name, entries in lists.items()
-    }
+    return {name: len(entries) for name, entries in flatten(sections).items()}

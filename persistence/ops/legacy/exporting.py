@@ -1,7 +1,7 @@
 """The store's state in the file's terms."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from typing import NamedTuple, TypeGuard
 
@@ -9,6 +9,7 @@ from persistence.core.paging import all_items
 from persistence.core.scope import Scope, encode_scope
 from persistence.history.records import HistoryEntry
 from persistence.messaging import lookup
+from persistence.messaging.records import DEFAULT_CONSUMER
 from persistence.ops.legacy.format import (
     ACCOUNT_TIMES,
     DRIFT,
@@ -51,8 +52,7 @@ class Export:
 
     def file(self, notes: Notes) -> Json:
         sections: dict[str, list[Json]] = {name: [] for name in SHAPES}
-        ranks = {(kind, key): rank for kind, known in notes.differences.items() for rank, key in enumerate(known)}
-        for one in sorted(self.entries(), key=lambda one: ranks.get((one.kind, one.id), len(ranks))):
+        for one in _in_order(list(self.entries()), notes):
             difference = notes.differences.get(one.kind, {}).get(one.id)
             entry = restore(one.entry, *difference) if difference else one.entry
             if entry is not None:
@@ -68,9 +68,10 @@ class Export:
             yield from part()
 
     def _messages(self) -> Iterator[Projected]:
-        for message, not_before in lookup.unsettled(self._uow.outbox._lanes):
+        for message, not_before, at_most_once in lookup.unsettled(self._uow.outbox._lanes):
             section, scope = QUEUES[message.state == "dead"], message.scope
-            if message.state == "held" or message.content != "present" or not self._fits(scope):
+            barred = message.state == "held" or (at_most_once and message.state == "leased")
+            if barred or message.consumer != DEFAULT_CONSUMER or message.content != "present" or not self._fits(scope):
                 self.left_out[section] += 1
                 continue
             created = milliseconds(message.created_at)
@@ -165,14 +166,27 @@ class Export:
         return isinstance(lane, Scope) and lane.kind != "topic"
 
 
+def _in_order(entries: list[Projected], notes: Notes) -> list[Projected]:
+    """As in the file, with new ones last. But the places of a lane's messages are filled in the lane's order."""
+    ranks = {(kind, key): rank for kind, known in notes.differences.items() for rank, key in enumerate(known)}
+    lanes: defaultdict[Scope | None, deque[Projected]] = defaultdict(deque)
+    for one in entries:
+        if one.section == "outbox":
+            lanes[one.scope].append(one)
+    ranked = sorted(entries, key=lambda one: ranks.get((one.kind, one.id), len(ranks)))
+    return [lanes[one.scope].popleft() if one.section == "outbox" else one for one in ranked]
+
+
 def said(entry: HistoryEntry) -> Json:
     """A history entry as the file has it."""
     if _was_imported(entry):
         fields = {name: value for name, value in entry.item.items() if name != ORIGIN}
         return fields | _given(status="acked" if entry.delivery == "acked" else None)
+    own = entry.item if isinstance(entry.item, dict) else {"body": entry.item}
+    body, sender = own.get("body"), own.get("sender")
     return _given(
-        sender=entry.sender or entry.role or "unknown",
-        body=entry.item if isinstance(entry.item, str) else json.dumps(entry.item, ensure_ascii=False),
+        sender=entry.sender or (sender if isinstance(sender, str) else None) or entry.role or "unknown",
+        body=body if isinstance(body, str) else json.dumps(entry.item, ensure_ascii=False),
         role=entry.role,
         timestamp=milliseconds(entry.at),
         messageId=entry.message,

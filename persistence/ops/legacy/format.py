@@ -38,7 +38,7 @@ class Shape(NamedTuple):
         """Other fields stay as they are."""
         entry = respell(value, what, [*self.required, *self.optional])
         for name, check in {**self.required, **self.optional}.items():
-            if name in self.required and entry.get(name) is None:
+            if name in self.required and name not in entry:
                 raise InvalidInput(f"{what} lacks {name}.")
             if name in self.required or entry.get(name) not in (None, ""):
                 entry[name] = check(entry[name], name)
@@ -189,3 +189,12 @@ SAID = Shape(
         "status": _one_of("pushed", "acked"),
     },
 )
+
+
+def flatten(file: Json) -> dict[str, list[Json]]:
+    """The entries of each section that has any. Those of a history are in its buckets."""
+    lists = {name: entries for name, entries in file.items() if name in SHAPES and entries}
+    return {
+        name: [one for bucket in entries for one in bucket["entries"]] if name in (*RECEIVED, *SENT) else entries
+        for name, entries in lists.items()
+    }

@@ -1,5 +1,6 @@
 """Writes a file's entries to the store. What the store has already stays as it is."""
 
+import json
 from collections import Counter
 from contextlib import suppress
 
@@ -10,10 +11,12 @@ from persistence.ops.legacy.exporting import DRIFT_KEY, Export
 from persistence.ops.legacy.format import (
     ACCOUNT_TIMES,
     DRIFT,
+    ORIGIN,
     QUEUES,
     RECEIVED,
     SENT,
     Json,
+    flatten,
     microseconds,
     scene_scope,
     scope_of,
@@ -51,18 +54,23 @@ class Import:
         uow, file = self._uow, self._file
         for part in (self._messages, self._routes, self._scenes, self._accounts):
             part()
-        self.added += import_histories(uow, file)
+        self.added += import_histories(uow, file, notes)
         if file.frame.get(DRIFT) is not None:
             with suppress(RevisionConflict):
                 uow.state.set(DRIFT_KEY, file.frame[DRIFT], expected_revision=0)
         self._take_notes(notes)
+
+    def overruled(self, notes: Notes) -> Counter[str]:
+        """How many of the file's entries an export would not give back, by section."""
+        exported = Export(self._uow).file(notes)
+        return Counter(section for section, _ in _spelled_out(self._file.sections) - _spelled_out(exported))
 
     def _take_notes(self, notes: Notes) -> None:
         stored = {(one.kind, one.id): one.entry for one in Export(self._uow).entries()}
         for (kind, key), entry in self._new.items():
             if (kind, key) in stored:
                 notes.differences.setdefault(kind, {})[key] = difference(entry, stored[kind, key])
-        notes.frame |= self._file.frame
+        notes.frame |= {name: None if name == DRIFT else value for name, value in self._file.frame.items()}
         for section in (*RECEIVED, *SENT):
             notes.buckets[section] = [{**bucket, "entries": []} for bucket in self._file.sections[section]]
 
@@ -109,13 +117,22 @@ class Import:
     def _accounts(self) -> None:
         accounts = self._uow.accounts
         entries = [(name, str(one["accountId"]), one) for name in ACCOUNT_TIMES for one in self._file.sections[name]]
-        entries = [(name, account, one) for name, account, one in entries if accounts.find(account) is None]
+        before = {account: accounts.find(account) for _, account, _ in entries}
+        entries = [each for each in entries if getattr(before[each[1]], ACCOUNT_TIMES[each[0]], None) is None]
         for section, account, entry in entries:
             session = entry["sessionKey"] if section == "lastSessionByAccount" else None
             accounts.touch(account, direction=_DIRECTIONS.get(section), session=session, at=time_of(entry["updatedAt"]))
             self._add(section, section, account, entry)
-        for _, account, _ in entries:
+        for account in (account for account, known in before.items() if known is None):
             self._new.setdefault(("lastActivityByAccount", account), None)
+
+
+def _spelled_out(sections: Json) -> set[tuple[str, str]]:
+    return {
+        (section, json.dumps({name: value for name, value in entry.items() if name != ORIGIN}, sort_keys=True))
+        for section, entries in flatten(sections).items()
+        for entry in entries
+    }
 
 
 def _foreign(entry: Json, dead: bool) -> Foreign:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import count, takewhile
 from typing import Self
 
+from persistence.core.scope import Kind
 from persistence.ops.legacy.format import Json
 from persistence.unit_of_work import UnitOfWork
 
@@ -14,12 +15,15 @@ _CHUNK = 1 << 20
 
 @dataclass(repr=False)
 class Notes:
-    # The SHA-256 of each file that was imported or exported, and of the last one.
+    # The SHA-256 of each file that was imported or exported, and by path the last one.
     digests: list[str] = field(default_factory=list)
-    last: str | None = None
-    # Those of the files that have entries which were skipped.
+    last: dict[str, str] = field(default_factory=dict)
+    # Those of the files with entries that were skipped or overruled.
     partial: list[str] = field(default_factory=list)
-    cut_over: bool = False
+    # The path of the file that was cut over.
+    cut_over: str | None = None
+    # The kind of chat that each history's key was taken for.
+    kinds: dict[str, Kind] = field(default_factory=dict)
     # The file with its sections emptied, and the emptied buckets of its histories.
     frame: Json = field(default_factory=dict)
     buckets: dict[str, list[Json]] = field(default_factory=dict)

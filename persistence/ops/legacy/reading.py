@@ -1,6 +1,7 @@
 """Reads a state file, and sorts its entries into good and bad."""
 
 import json
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -53,7 +54,8 @@ def parse(data: bytes, path: Path) -> StateFile:
     if top and not top.keys() & {*SHAPES, DRIFT}:
         raise InvalidInput(f"{path} has none of the keys of a state file, such as outbox. Check the path.")
     file, seen = StateFile(), dict[object, tuple[str, Json]]()
-    for name, value in top.items():
+    # The outbox first, so that a message which is also a dead letter stays pending.
+    for name, value in sorted(top.items(), key=lambda item: item[0] != QUEUES[0]):
         if name not in SHAPES or value is None:
             if _passing(file, name[:100], partial(payloads.encode, value)):
                 file.frame[name] = value
@@ -82,7 +84,9 @@ def _load(data: bytes, path: Path) -> Any:
 
 def _object(path: Path, pairs: list[tuple[str, Any]]) -> Json:
     if len(entry := dict(pairs)) < len(pairs):
-        raise InvalidInput(f"An object in {path} has the same key twice. Nothing was imported. Remove one of them.")
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        name = repr(key[:50]) if key.isascii() and key.isidentifier() else "that is no field name"  # It may be content.
+        raise InvalidInput(f"An object in {path} has a key {name} twice. Nothing was imported. Remove one of them.")
     return entry
 
 
@@ -107,8 +111,8 @@ def _entry(seen: dict[object, tuple[str, Json]], section: str, place: str, value
     else:
         identity = section, str(entry["accountId" if section in ACCOUNT_TIMES else "sessionKey"])
     first, other = seen.setdefault(identity, (place, entry))
-    if other != entry:
-        raise InvalidInput(f"It has the same id as {first}, but other content.")
+    if other != entry or not first.startswith(section):
+        raise InvalidInput(f"It has the same id as {first}.")
     return entry if first == place else None
 
 
