@@ -87,6 +87,7 @@ VARIANTS = {
         TEXT.replace('"7"', "7").replace('"0"', "0").replace("000001", "000001.5")
     ),
     "a null payload, tried often": lambda state: {"outbox": [{**state["outbox"][0], "payload": None, "retryCount": 9}]},
+    "whole numbers with a point": lambda state: json.loads(TEXT, parse_int=float),
     "notes of several chunks": lambda state: {**state, "later": "é" * 500_000},
 }
 

@@ -120,6 +120,13 @@ def _time(value: object, what: str) -> float:
     return value
 
 
+def _count(least: int) -> Check:
+    """JSON does not tell 2 from 2.0."""
+    return lambda value, what: number(
+        int(value) if isinstance(value, float) and value.is_integer() else value, what, least, most=1 << 31
+    )
+
+
 def _one_of(*values: str) -> Check:
     def check(value: object, what: str) -> str:
         if (word := _text(value, what).strip().lower()) not in values:
@@ -148,7 +155,7 @@ _MESSAGE = Shape(
         "route": _route,
         "payload": _anything,
         "createdAt": _time,
-        "retryCount": lambda value, what: number(value, what, least=0, most=1 << 31),
+        "retryCount": _count(0),
         "nextAttemptAt": _time,
     },
     {"lastError": _text, "lastAttemptAt": _time, "lastPushAt": _time, "awaitingRetryPush": flag},
@@ -166,7 +173,7 @@ _SCENE = Shape(
         **dict.fromkeys(("userName", "groupName"), _name),
         **dict.fromkeys(("historyForce", "downloadMedia"), flag),
         "groupReplyMode": _one_of("admin", "mention", "hybrid", "all"),
-        "historyLimit": lambda value, what: number(value, what, least=2),
+        "historyLimit": _count(2),
     },
 )
 _ACCOUNT_TIME = {"accountId": _id, "updatedAt": _time}
