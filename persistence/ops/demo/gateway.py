@@ -74,21 +74,20 @@ class Gateway:
         thread, text = binding.thread or secrets.token_hex(8), reply_to(**claim.payload)
 
         def finish(uow: UnitOfWork) -> None:
-            uow.turns.finish(generation, attempt)
             uow.bindings.confirm(binding.id)
             uow.bindings.set_thread(binding.id, thread)
             uow.history.append(binding.scope, text, role="assistant", message=claim.key, delivery="pushed")
             uow.outbox.enqueue(binding.scope, {"text": text, "thread": thread}, key=claim.key, consumer=self._name)
+            uow.turns.finish(generation, attempt)  # Last, since it locks the runtime that all chats share.
 
         return finish
 
     def _begin(self, generation: Generation, claim: Claim, uow: UnitOfWork) -> tuple[Binding, str | None]:
         scope, sender = claim.scope, claim.payload["sender"]
         assert scope is not None
-        turn = uow.turns.begin(generation, claim)
         binding = uow.bindings.active(scope) or uow.bindings.create(scope, project=self._name, creator=sender)
         uow.history.append(scope, claim.payload["text"], sender=sender, role="user", message=claim.key)
-        return binding, turn.attempt
+        return binding, uow.turns.begin(generation, claim).attempt
 
     async def _send(self, claim: Claim) -> None:
         assert claim.scope is not None
