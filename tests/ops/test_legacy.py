@@ -282,6 +282,7 @@ def test_an_export_keeps_each_lanes_order(store, file, exported, clock):
 
 def test_an_export_to_another_path_does_not_stand_in_the_way_of_cutover(store, file, exported):
     import_file(store, file), exported()
+    file.with_name("empty").touch(), export_file(store, file.with_name("empty"))
     assert cut_over(store, file).exists()
     with pytest.raises(errors.StateConflict, match="Check the path"):
         cut_over(store, file.with_name("typo.json"))

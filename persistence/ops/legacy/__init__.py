@@ -148,7 +148,8 @@ def _writing(path: Path) -> Iterator[None]:
 
 def _check_target(notes: Notes, target: Path, overwrite: bool) -> None:
     _refuse_after_cutover(notes)
-    if target.exists() and not overwrite and _digest(target) not in set(notes.digests) - set(notes.partial):
+    harmless = {*notes.digests, sha256().hexdigest()} - set(notes.partial)  # An empty file holds nothing to lose.
+    if target.exists() and not overwrite and _digest(target) not in harmless:
         raise Conflict(
             f"{target} holds entries that were not imported, and was left as it is. "
             "Import it first, name another file, or replace it with --yes."
