@@ -1,13 +1,14 @@
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
-from sqlalchemy import create_engine, text
+from sqlalchemy import create_engine, make_url, text
 
-from persistence import Keyring, Store, prepare_engine
+from persistence import Keyring, Store, prepare_engine, upgrade
 from persistence.testing import Clock
 from tests import app, cluster
 from tests.helpers import Raw, engine_url
@@ -42,13 +43,30 @@ def kind(request):
     return request.param
 
 
+@pytest.fixture(scope="session")
+def migrated_file(tmp_path_factory):
+    upgrade(path := tmp_path_factory.mktemp("template") / "gateway.db")
+    return path
+
+
+@pytest.fixture(scope="session")
+def migrated_database(server):
+    with server.database() as url:
+        upgrade(url)
+        yield make_url(url).database
+
+
 @pytest.fixture
 def db(kind, request, tmp_path):
-    """The path or URL of an empty database."""
+    """The path or URL of an empty database. For a test with a `store` it has the schema, which is quicker to copy."""
+    migrated = "store" in request.fixturenames
     if kind == "sqlite":
+        if migrated:
+            shutil.copy(request.getfixturevalue("migrated_file"), tmp_path)
         yield str(tmp_path / "gateway.db")
     else:
-        with request.getfixturevalue("server").database() as url:
+        template = f"TEMPLATE {request.getfixturevalue('migrated_database')}" if migrated else ""
+        with request.getfixturevalue("server").database(template) as url:
             yield url
 
 
