@@ -2,7 +2,7 @@
 
 from sqlalchemy import Executable, case, delete, select
 
-from persistence.core.retention import Rule, deleting
+from persistence.core.retention import deleting, timed_rule
 from persistence.core.statements import Int, Statement, Str
 from persistence.core.tables import CounterRow
 from persistence.core.transaction import Transaction
@@ -72,4 +72,4 @@ def _delete_expired(now: Int, limit: Int) -> Executable:
     return deleting(CounterRow, limit, CounterRow.expires_at <= now, order_by=CounterRow.expires_at)
 
 
-RETENTION = Rule("counters", lambda tx, limit: tx.change(_delete_expired, tx.now(), limit))
+RETENTION = timed_rule("counters", _delete_expired)

@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Delete, delete, select, tuple_
 
 from persistence.core.inputs import Record
+from persistence.core.statements import Statement
 from persistence.core.transaction import Transaction
 
 # Rows in one transaction, so that no writer waits long.
@@ -20,6 +21,11 @@ class Rule:
 
     name: str
     sweep: Callable[[Transaction, int], int]
+
+
+def timed_rule(name: str, statement: Statement) -> Rule:
+    """A rule that is one statement, which takes the time and the limit."""
+    return Rule(name, lambda tx, limit: tx.change(statement, tx.now(), limit))
 
 
 class MaintenanceReport(Record):

@@ -6,7 +6,7 @@ from hashlib import blake2b
 from sqlalchemy import Executable, null, select, update
 
 from persistence.core.inputs import LARGEST_NUMBER, Id, identifier, many
-from persistence.core.retention import Rule, deleting
+from persistence.core.retention import deleting, timed_rule
 from persistence.core.scope import LaneName, encode_lane
 from persistence.core.statements import Int, Statement, Str
 from persistence.errors import InvalidInput, NotFound, StateConflict
@@ -106,4 +106,4 @@ def _forget(now: Int, limit: Int) -> Executable:
     return deleting(HistoryRow, limit, HistoryRow.forget_at <= now, order_by=HistoryRow.forget_at)
 
 
-RETENTION = Rule("history.consumed", lambda tx, limit: tx.change(_forget, tx.now(), limit))
+RETENTION = timed_rule("history.consumed", _forget)

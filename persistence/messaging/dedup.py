@@ -11,7 +11,7 @@ from sqlalchemy.orm import aliased
 from persistence.core import payloads
 from persistence.core.clock import duration
 from persistence.core.inputs import LARGEST_NUMBER, Id, identifier
-from persistence.core.retention import Rule, beyond_cap, deleting, trim_is_due
+from persistence.core.retention import Rule, beyond_cap, deleting, timed_rule, trim_is_due
 from persistence.core.scope import KeyName, encode_key
 from persistence.core.statements import Blob, Bool, Int, Statement, Str, extreme
 from persistence.core.tables import Seal
@@ -76,7 +76,7 @@ class Dedup:
 
 
 def dedup_rules(policy: DedupPolicy) -> list[Rule]:
-    expired = Rule("dedup.expired", lambda tx, limit: tx.change(_delete_expired, tx.now(), limit))
+    expired = timed_rule("dedup.expired", _delete_expired)
     return [expired, *(Rule(f"dedup.capped.{space}", partial(_trim, space, cap)) for space, cap in policy.caps.items())]
 
 

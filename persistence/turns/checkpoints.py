@@ -8,12 +8,12 @@ from persistence.errors import Conflict, InvalidInput, StateConflict
 from persistence.messaging.events import Events
 from persistence.turns import dispatches
 from persistence.turns.moves import ATTEMPT_MOVES, ITEM_KINDS, WRITTEN, reservation_for
-from persistence.turns.records import RESTART, Outcome, decode_source
+from persistence.turns.records import OUTCOMES, RESTART, Outcome, decode_source
 from persistence.turns.retention import forget_at
 from persistence.turns.tables import ATTEMPTS, CHECKPOINTS, AttemptRow
 
 # What these kinds say of how the attempt went, whatever was said before.
-_OUTCOMES = {"reply_failed": "failed", "stop_cleaned_up": "interrupted"}
+_VERDICTS = {"reply_failed": "failed", "stop_cleaned_up": "interrupted"}
 
 
 class Step(NamedTuple):
@@ -117,7 +117,7 @@ class Log:
         """A steer that the agent has accepted ends with its turn, or is in doubt with it."""
         if steer.state != "active":
             return
-        if turn.state == "settled" and turn.outcome in ("completed", "failed", "interrupted"):
+        if turn.state == "settled" and turn.outcome in OUTCOMES:
             self.record(steer, Step("turn_settled", outcome=turn.outcome))
         elif turn.state == "settled" or turn.parked_at is not None:
             self.park(steer, "turn_in_doubt")
@@ -154,7 +154,7 @@ def _advance(row: Any, step: Step, now: int) -> Any:
         delivery=step.kind if step.kind in ("write_attempted", "response_seen") else row.delivery,
         thread=row.thread or step.thread,
         turn=row.turn or step.turn,
-        outcome=_OUTCOMES.get(step.kind) or step.outcome or row.outcome,
+        outcome=_VERDICTS.get(step.kind) or step.outcome or row.outcome,
         checkpoints=row.checkpoints + 1,
         parked_at=now if step.kind == "contained" else None,
     )

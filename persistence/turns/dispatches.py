@@ -8,7 +8,15 @@ from persistence.core.statements import Statement, Str
 from persistence.core.transaction import Transaction
 from persistence.errors import OwnershipConflict
 from persistence.turns.moves import RESERVATION_MOVES, reservation_for
-from persistence.turns.records import Evidence, Source, attempt_of, checkpoint_of, dispatch_of, encode_source
+from persistence.turns.records import (
+    RESOLUTIONS,
+    Evidence,
+    Source,
+    attempt_of,
+    checkpoint_of,
+    dispatch_of,
+    encode_source,
+)
 from persistence.turns.retention import forget_at
 from persistence.turns.tables import (
     ATTEMPTS,
@@ -68,7 +76,7 @@ def follow(tx: Transaction, attempt: AttemptRow, replayable: bool) -> None:
     """Bring a message's reservation in line with its last attempt."""
     row, state = DISPATCHES.get(tx, "exclusive", id=attempt.source), str(reservation_for(attempt))
     closed = attempt.state in ("settled", "cancelled")
-    reconciled = bool(row.reconciled) or attempt.outcome in ("incorporated", "dismissed", "retry")
+    reconciled = bool(row.reconciled) or attempt.outcome in RESOLUTIONS
     _move(
         tx,
         row,

@@ -22,12 +22,8 @@ def identify(tx: Transaction, generation: Generation) -> tuple[RuntimeRow, Gener
     return runtime, row
 
 
-def holds(runtime: RuntimeRow, generation: GenerationRow) -> bool:
-    return runtime.state == "active" and runtime.generation == generation.id
-
-
 def require_lease(runtime: RuntimeRow, generation: GenerationRow) -> GenerationRow:
-    if not holds(runtime, generation):
+    if runtime.state != "active" or runtime.generation != generation.id:
         raise LeaseLost(
             f"Generation {generation.id!r} is {generation.state}, and does not hold the lease of {runtime.name!r}. "
             "Stop working under it."

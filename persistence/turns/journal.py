@@ -18,6 +18,7 @@ from persistence.turns.decision import decide, require
 from persistence.turns.moves import GENERATION_MOVES, WRITTEN
 from persistence.turns.preparing import Options
 from persistence.turns.records import (
+    OUTCOMES,
     Attempt,
     AttemptState,
     Checkpoint,
@@ -52,7 +53,7 @@ _OTHER_LANE = (
 
 
 class Turns:
-    """A method that takes a generation raises `LeaseLost` unless that holds its runtime's lease."""
+    """A generation must hold its runtime's lease, or gets `LeaseLost`. `prepare` and `cancel_queued` ask less."""
 
     def __init__(self, tx: Transaction, inbox: Inbox, events: Events) -> None:
         self._tx = tx
@@ -115,7 +116,7 @@ class Turns:
         steps = Step("response_seen"), Step("accepted"), ended, Step("reply_delivered")
         with self._tx.savepoint():
             _, row = self._own(generation, attempt_id)
-            if row.state != "settled" or row.outcome not in ("completed", "failed", "interrupted"):
+            if row.state != "settled" or row.outcome not in OUTCOMES:
                 row = self._log.record(row, *(step._replace(implied=True) for step in steps))
             if outcome not in (None, row.outcome) or (ended.turn and row.turn and ended.turn != row.turn):
                 raise Conflict(f"The attempt has ended already, as {row.outcome}, and that never changes.")

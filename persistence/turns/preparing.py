@@ -135,10 +135,8 @@ def _repeated(log: Log, generation: GenerationRow, source: str | None, new: Draf
     if new.id is None or (row := ATTEMPTS.find(log.tx, id=new.id)) is None:
         return None
     old = row.generation, row.source, row.method, row.steers, row.client_message
-    same = old == (generation.id, source, new.method, new.steers, new.client_message) and new.thread in (
-        None,
-        row.thread,
-    )
+    same = old == (generation.id, source, new.method, new.steers, new.client_message)
+    same &= new.thread in (None, row.thread)
     if not (same and CHECKPOINTS.find(log.tx, attempt=row.id, item="", kind=first.kind)):
         raise _taken(new.id)
     return log.record(row, first)

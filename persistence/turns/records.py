@@ -1,7 +1,7 @@
 """What the journal takes and returns."""
 
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, PlainValidator
 
@@ -29,6 +29,8 @@ Kind = Literal[
     "ended", "reply_delivered", "reply_failed", "stop_cleaned_up", "cancelled", "contained",
 ]  # fmt: skip
 
+# How a turn ends by itself, and how an operator ends it.
+OUTCOMES, RESOLUTIONS = get_args(Outcome), get_args(Resolution)
 # The only reason for a cancellation after which a message is run again.
 RESTART = "restart"
 

@@ -5,7 +5,7 @@ from datetime import timedelta
 from sqlalchemy import Executable, exists
 
 from persistence.core.clock import duration
-from persistence.core.retention import Rule, deleting
+from persistence.core.retention import deleting, timed_rule
 from persistence.core.statements import Int, Statement
 from persistence.core.transaction import Transaction
 from persistence.turns.tables import AttemptRow, DispatchRow, GenerationRow
@@ -33,8 +33,8 @@ def _generations(now: Int, limit: Int) -> Executable:
     return deleting(g, limit, g.forget_at <= now, unused, order_by=g.forget_at)
 
 
-def _rule(name: str, statement: Statement) -> Rule:
-    return Rule(f"turns.{name}", lambda tx, limit: tx.change(statement, tx.now(), limit))
-
-
-RETENTION = [_rule("messages", _messages), _rule("attempts", _attempts), _rule("generations", _generations)]
+RETENTION = [
+    timed_rule("turns.messages", _messages),
+    timed_rule("turns.attempts", _attempts),
+    timed_rule("turns.generations", _generations),
+]

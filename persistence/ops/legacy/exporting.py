@@ -16,6 +16,7 @@ from persistence.ops.legacy.format import (
     ORIGIN,
     QUEUES,
     RECEIVED,
+    SCENE_SETTINGS,
     SENT,
     SHAPES,
     Json,
@@ -105,11 +106,7 @@ class Export:
                 **{"groupId" if scope.kind == "group" else "userId": scope.chat},
                 userName=scene.user_name,
                 groupName=scene.group_name,
-                agentId=settings.agent,
-                groupReplyMode=settings.reply_mode,
-                historyLimit=settings.history_limit,
-                historyForce=settings.force_history,
-                downloadMedia=settings.download_media,
+                **{name: getattr(settings, ours) for name, ours in SCENE_SETTINGS.items()},
                 # The bridge drops a scene whose time is 0.
                 lastSeenAt=1 if scene.last_seen_at is None else milliseconds(scene.last_seen_at),
             )
@@ -196,8 +193,8 @@ def said(entry: HistoryEntry) -> Json:
 
 
 def _was_imported(entry: HistoryEntry) -> bool:
-    match entry.item:
-        case {"legacyOrigin": [str(section), str()]}:
+    match entry.item.get(ORIGIN) if isinstance(entry.item, dict) else None:
+        case [str(section), str()]:
             return section in (*RECEIVED, *SENT)
     return False
 

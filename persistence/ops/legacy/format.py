@@ -24,6 +24,14 @@ ACCOUNT_TIMES = {
     "lastInboundByAccount": "last_inbound_at",
     "lastOutboundByAccount": "last_outbound_at",
 }
+# The setting that each of these fields of a scene holds.
+SCENE_SETTINGS = {
+    "agentId": "agent",
+    "groupReplyMode": "reply_mode",
+    "historyLimit": "history_limit",
+    "historyForce": "force_history",
+    "downloadMedia": "download_media",
+}
 # The field of a history item that names the section and the key that it came from.
 ORIGIN = "legacyOrigin"
 _NONE = "0"

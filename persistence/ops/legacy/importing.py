@@ -14,6 +14,7 @@ from persistence.ops.legacy.format import (
     ORIGIN,
     QUEUES,
     RECEIVED,
+    SCENE_SETTINGS,
     SENT,
     Json,
     flatten,
@@ -29,13 +30,6 @@ from persistence.routing.routes import Direction
 from persistence.routing.values import SceneSettings
 from persistence.unit_of_work import UnitOfWork
 
-_SETTINGS = {
-    "agentId": "agent",
-    "groupReplyMode": "reply_mode",
-    "historyLimit": "history_limit",
-    "historyForce": "force_history",
-    "downloadMedia": "download_media",
-}
 _DIRECTIONS: dict[str, Direction] = {"lastInboundByAccount": "in", "lastOutboundByAccount": "out"}
 _SIGNS_OF_A_PUSH = "retryCount", "lastAttemptAt", "lastPushAt", "awaitingRetryPush"
 
@@ -108,7 +102,7 @@ class Import:
                 revision = scenes.decide(scope, entry["status"], expected_revision=0).revision
             except RevisionConflict:
                 continue
-            given = {ours: entry[name] for name, ours in _SETTINGS.items() if entry.get(name) not in (None, "")}
+            given = {ours: entry[name] for name, ours in SCENE_SETTINGS.items() if entry.get(name) not in (None, "")}
             scenes.configure(scope, SceneSettings(**given), expected_revision=revision)
             names = {"user_name": entry.get("userName"), "group_name": entry.get("groupName")}
             scenes.see(scope, platform=entry["platform"], at=time_of(entry["lastSeenAt"]), **names)
