@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from persistence import NewEntry, errors
+from persistence import Keyring, NewEntry, errors
 from persistence.testing.factories import HistoryEntryFactory
-from tests.helpers import CHAT, DAY, GROUP, everything, ids, items, overtake, race_units
+from tests.helpers import CHAT, DAY, GROUP, Each, everything, ids, items, overtake, race_units
 
 
 def test_an_entry_comes_back_whole(history, clock, make):
@@ -149,6 +149,17 @@ def test_a_moved_item_is_flagged_and_compaction_does_not_write_it_as_none(histor
     assert [(entry.item, entry.unreadable) for entry in window] == [(None, True), ("b", False)]
     with pytest.raises(errors.Unreadable):
         history.replace(CHAT, window, expected_revision=1)
+
+
+def test_entries_whose_key_is_missing_are_neither_shown_as_damaged_nor_popped(open_store, history, keyring):
+    rotated = Keyring.from_text(keyring.export())
+    rotated.promote(rotated.add())
+    with_both = Each(open_store(keyring=rotated), "history")
+    with_both.append(CHAT, "a")
+    for call in history.window, history.pop:
+        with pytest.raises(errors.KeyUnavailable):
+            call(CHAT)
+    assert items(with_both.window(CHAT)) == ["a"]
 
 
 def test_a_list_of_100_000_entries_works(store):

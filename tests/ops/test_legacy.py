@@ -325,6 +325,13 @@ def test_a_cutover_that_stopped_after_the_rename_is_finished_by_the_next(store, 
         export_file(store, file)
 
 
+def test_an_export_that_races_a_cutover_never_brings_the_file_back(store, file, state):
+    import_file(store, file)
+    aside, export = race(lambda: cut_over(store, file), lambda: export_file(store, file))
+    assert json.loads(aside.read_bytes()) == state and not file.exists()
+    assert isinstance(export, legacy.ExportReport | errors.StateConflict)
+
+
 def test_the_commands(db, keyring, store, command, file, state):
     def run(*arguments):
         return command("legacy", *arguments, env=environment(db, keyring))

@@ -118,3 +118,37 @@ def test_a_strict_resume_sees_another_runtimes_change_of_lineage(store, runtimes
         lambda uow: uow.turns.prepare(one, provider=saved.provider, lineage=saved.id),
     )
     assert isinstance(late, errors.Conflict)
+
+
+def test_a_generations_thread_is_written_once(store, runtimes, generation):
+    _, late = overtake(store, *(lambda uow, one=one: uow.runtimes.set_thread(generation, one) for one in "tu"))
+    assert isinstance(late, errors.Conflict) and runtimes.generation(generation.id).thread == "t"
+
+
+def test_two_runtimes_cannot_both_have_an_attempt_id(store, runtimes, turns):
+    generations = [runtimes.start(name) for name in "ab"]
+    _, late = overtake(store, *(lambda uow, one=one: uow.turns.prepare(one, id="same") for one in generations))
+    assert isinstance(late, errors.Conflict) and turns.get("same").runtime == "a"
+
+
+def test_one_of_two_runtimes_reserves_a_message(store, runtimes, turns):
+    source, generations = SourceFactory(), [runtimes.start(name) for name in "ab"]
+    first, late = overtake(store, *(lambda uow, one=one: uow.turns.reserve(one, source) for one in generations))
+    assert isinstance(late, errors.OwnershipConflict) and turns.evidence(source).dispatch == first
+
+
+def test_an_attempt_is_cancelled_only_if_it_is_unwritten(store, turns, generation):
+    for steps in ("write_attempted", "cancelled"), ("cancelled", "write_attempted"):
+        attempt = turns.prepare(generation).id
+        calls = (lambda uow, step=step, key=attempt: uow.turns.checkpoint(generation, key, step) for step in steps)
+        first, late = overtake(store, *calls)
+        assert isinstance(late, errors.StateConflict) and turns.get(attempt) == first
+
+
+def test_a_side_effect_ends_once(store, turns, generation, written):
+    turns.checkpoint(generation, written, "accepted"), turns.checkpoint(generation, written, "effect_started", item=1)
+    ends = "effect_completed", "effect_failed"
+    _, late = overtake(
+        store, *(lambda uow, end=end: uow.turns.checkpoint(generation, written, end, item=1) for end in ends)
+    )
+    assert isinstance(late, errors.StateConflict)
