@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 from tempfile import TemporaryDirectory
 
-from benchmarks import history, ours, routing
+from benchmarks import caps, history, ours, routing
 from benchmarks import postgres_peers as pg
 from benchmarks import sqlite_peers as lite
 from benchmarks.harness import BATCH, Row, measure
@@ -33,6 +33,16 @@ def history_rows(prefix: str, database: str) -> list[Row]:
             prepare=history.prepare, postgres=bool(prefix),
         )
         for name, title, own, peer in workloads
+    ]  # fmt: skip
+
+
+def cap_rows(prefix: str, database: str) -> list[Row]:
+    return [
+        Row(
+            prefix + name, f"{database}, at the caps: {log.title}", 1 / 1.3, partial(caps.append, log, True, 2000),
+            {"ours when empty": partial(caps.append, log, False, 2000)}, postgres=bool(prefix),
+        )
+        for name, log in caps.LOGS.items()
     ]  # fmt: skip
 
 
@@ -82,6 +92,7 @@ ROWS = [
         prepare=routing.prepare_pages,
     ),
     *history_rows("", "SQLite"),
+    *cap_rows("", "SQLite"),
     Row(
         "pg-drain", "PostgreSQL: a worker drains 10,000, concurrency 100", 2,
         partial(ours.drain, 10_000, BATCH),
@@ -111,6 +122,7 @@ ROWS = [
         postgres=True,
     ),
     *history_rows("pg-", "PostgreSQL"),
+    *cap_rows("pg-", "PostgreSQL"),
 ]  # fmt: skip
 
 

@@ -3,6 +3,7 @@
 import asyncio
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 from benchmarks.harness import BATCH, LANES, PAYLOAD, Stopwatch, expect
 from persistence import Keyring, Store, Worker
@@ -10,8 +11,8 @@ from persistence import Keyring, Store, Worker
 KEYRING = Keyring.generate()
 
 
-def open_store(place: str) -> Store:
-    return Store.open(place if "://" in place else Path(place, "ours.db"), keyring=KEYRING)
+def open_store(place: str, **policies: Any) -> Store:
+    return Store.open(place if "://" in place else Path(place, "ours.db"), keyring=KEYRING, **policies)
 
 
 def fill(store: Store, count: int, lanes: int = LANES, batch: int = BATCH) -> None:

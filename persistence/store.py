@@ -8,6 +8,7 @@ from typing import Self, TypeVar
 from sqlalchemy import URL, Connection
 from sqlalchemy.orm import Session
 
+from persistence.audit.policies import AuditPolicy, TranscriptPolicy
 from persistence.core import joined, opening
 from persistence.core.clock import duration, new_id, random_id
 from persistence.core.inputs import Id, Value, checked, identifier, number
@@ -20,12 +21,15 @@ from persistence.core.transaction import Context, Transaction
 from persistence.core.transactor import Transactor, Unit
 from persistence.dialects import Target, open_database
 from persistence.errors import InvalidInput, QueryTimeout, StoreBusy
+from persistence.groups.policies import GroupPolicy
 from persistence.messaging import numbering
 from persistence.messaging.events import View
-from persistence.messaging.policies import DedupPolicy, EventPolicy, InboxPolicy, OutboxPolicy, Policies, ShardPolicy
+from persistence.messaging.policies import DedupPolicy, EventPolicy, InboxPolicy, OutboxPolicy, ShardPolicy
 from persistence.messaging.records import Event
+from persistence.policies import Policies
 from persistence.sealing.keyring import Keyring
 from persistence.unit_of_work import UnitOfWork, retention_rules
+from persistence.vault.policies import VaultPolicy
 
 T = TypeVar("T")
 P = TypeVar("P", bound=Value)
@@ -67,6 +71,10 @@ class Store:
         shards: ShardPolicy | None = None,
         events: EventPolicy | None = None,
         dedup: DedupPolicy | None = None,
+        audit: AuditPolicy | None = None,
+        transcript: TranscriptPolicy | None = None,
+        vault: VaultPolicy | None = None,
+        groups: GroupPolicy | None = None,
     ) -> Self:
         """Open the database at a path, a URL or an `Engine`; by default at `PERSISTENCE_URL`.
 
@@ -78,6 +86,10 @@ class Store:
             _policy(shards, ShardPolicy),
             _policy(events, EventPolicy),
             _policy(dedup, DedupPolicy),
+            _policy(audit, AuditPolicy),
+            _policy(transcript, TranscriptPolicy),
+            _policy(vault, VaultPolicy),
+            _policy(groups, GroupPolicy),
         )
         if keyring is None:
             keyring = Keyring.from_env()

@@ -1,6 +1,42 @@
 """The subjects above messaging. They are loaded on first use, since their models are slow to build."""
 
+from persistence.audit.audit import Audit, audit_rules
+from persistence.audit.records import AuditEntry, AuditGap, LogPage, TranscriptEntry
+from persistence.audit.transcript import Transcript, transcript_rules
 from persistence.core.tables import Base
+from persistence.groups.admission.invites import Invites
+from persistence.groups.admission.join_requests import JoinRequests
+from persistence.groups.admission.knocks import Knocks
+from persistence.groups.admission.records import Arrival, Invite, JoinRequest, Knock, OwnJoin
+from persistence.groups.comparisons import Comparisons
+from persistence.groups.discovery.doors import Doors
+from persistence.groups.discovery.listings import Listings
+from persistence.groups.discovery.records import Door, ListedPeer, Listing, SeenListing, SentKnock
+from persistence.groups.discovery.seen import SeenListings
+from persistence.groups.discovery.sent_knocks import SentKnocks
+from persistence.groups.floor import Floor
+from persistence.groups.groups import Groups
+from persistence.groups.holds import Holds
+from persistence.groups.hops import Hops
+from persistence.groups.members import Members
+from persistence.groups.records import (
+    Commitment,
+    Dropped,
+    FloorWrite,
+    Group,
+    GroupSettings,
+    Hold,
+    Hop,
+    Member,
+    MemberChanges,
+    NewMember,
+    Requester,
+    TaskGrant,
+    TaskProgress,
+    Warnings,
+)
+from persistence.groups.retention import group_rules
+from persistence.groups.tasks import Tasks
 from persistence.history.entries import History
 from persistence.history.lanes import ShardLanes
 from persistence.history.records import HistoryEntry, NewEntry
@@ -49,6 +85,27 @@ from persistence.turns.records import (
 )
 from persistence.turns.retention import RETENTION as TURN_RETENTION
 from persistence.turns.runtimes import Runtimes
+from persistence.vault.blocks import Blocks
+from persistence.vault.caps import RETENTION as VAULT_RETENTION
+from persistence.vault.documents import Documents
+from persistence.vault.peers import Peers
+from persistence.vault.records import (
+    Capabilities,
+    Document,
+    Frame,
+    KeyPackage,
+    Mark,
+    NameClaim,
+    PeerSession,
+    Reading,
+    Slot,
+    Transfer,
+    Welcome,
+)
+from persistence.vault.secrets import Secrets
+from persistence.vault.shelf import Shelf
+from persistence.vault.vault import Vault
+from persistence.vault.welcomes import Welcomes
 
 # Whole only once every subject has declared its tables.
 metadata = Base.metadata

@@ -20,9 +20,9 @@ from persistence.messaging.inbox import Inbox
 from persistence.messaging.lanes import Lanes
 from persistence.messaging.numbering import event_rules
 from persistence.messaging.outbox import Outbox
-from persistence.messaging.policies import Policies
 from persistence.messaging.retention import queue_rules
 from persistence.messaging.state import State
+from persistence.policies import Policies
 
 
 class _OnFirstUse:
@@ -127,6 +127,95 @@ class UnitOfWork:
         return subjects.Shards(lanes_of("shards", self._policies, self._tx))
 
     @property
+    def audit(self) -> "subjects.Audit":
+        return subjects.Audit(self._tx, self._policies.audit)
+
+    @property
+    def transcript(self) -> "subjects.Transcript":
+        return subjects.Transcript(self._tx, self._policies.transcript)
+
+    @property
+    def vault(self) -> "subjects.Vault":
+        return subjects.Vault(self._tx, self._policies.vault)
+
+    @property
+    def peers(self) -> "subjects.Peers":
+        return subjects.Peers(self.vault)
+
+    @property
+    def blocks(self) -> "subjects.Blocks":
+        return subjects.Blocks(self.vault)
+
+    @property
+    def secrets(self) -> "subjects.Secrets":
+        return subjects.Secrets(self.vault)
+
+    @property
+    def documents(self) -> "subjects.Documents":
+        return subjects.Documents(self._tx, self.vault)
+
+    @property
+    def welcomes(self) -> "subjects.Welcomes":
+        return subjects.Welcomes(self._tx, self._policies.vault)
+
+    @property
+    def groups(self) -> "subjects.Groups":
+        return subjects.Groups(self._tx, self._policies.groups, self.events, self.outbox, self.holds)
+
+    @property
+    def members(self) -> "subjects.Members":
+        return subjects.Members(self._tx)
+
+    @property
+    def comparisons(self) -> "subjects.Comparisons":
+        return subjects.Comparisons(self._tx, self.outbox)
+
+    @property
+    def floor(self) -> "subjects.Floor":
+        return subjects.Floor(self._tx)
+
+    @property
+    def holds(self) -> "subjects.Holds":
+        inbox, outbox = (lanes_of(queue, self._policies, self._tx).without_hold_ttl() for queue in ("inbox", "outbox"))
+        return subjects.Holds(self._tx, self._policies.groups, Inbox(inbox), Outbox(outbox), self.audit)
+
+    @property
+    def tasks(self) -> "subjects.Tasks":
+        return subjects.Tasks(self._tx, self._policies.groups)
+
+    @property
+    def hops(self) -> "subjects.Hops":
+        return subjects.Hops(self._tx, self._policies.groups)
+
+    @property
+    def invites(self) -> "subjects.Invites":
+        return subjects.Invites(self._tx, self._policies.groups)
+
+    @property
+    def join_requests(self) -> "subjects.JoinRequests":
+        return subjects.JoinRequests(self._tx, self._policies.groups)
+
+    @property
+    def knocks(self) -> "subjects.Knocks":
+        return subjects.Knocks(self._tx, self._policies.groups)
+
+    @property
+    def listings(self) -> "subjects.Listings":
+        return subjects.Listings(self._tx)
+
+    @property
+    def doors(self) -> "subjects.Doors":
+        return subjects.Doors(self._tx, self._policies.groups)
+
+    @property
+    def sent_knocks(self) -> "subjects.SentKnocks":
+        return subjects.SentKnocks(self._tx, self._policies.groups)
+
+    @property
+    def seen_listings(self) -> "subjects.SeenListings":
+        return subjects.SeenListings(self._tx, self._policies.groups)
+
+    @property
     def session(self) -> Session:
         """An ORM session for the application's own models, in this unit's transaction."""
         return self._tx.session
@@ -162,4 +251,8 @@ def retention_rules(policies: Policies) -> list[Rule]:
         subjects.RUN_RETENTION,
         subjects.HISTORY_RETENTION,
         *subjects.TURN_RETENTION,
+        *subjects.audit_rules(policies.audit),
+        *subjects.transcript_rules(policies.transcript),
+        subjects.VAULT_RETENTION,
+        *subjects.group_rules(lambda tx: UnitOfWork(tx, policies).holds),
     ]

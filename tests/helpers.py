@@ -8,6 +8,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import timedelta
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from threading import Barrier
 
@@ -52,15 +53,15 @@ class Raw:
 
 
 class Each:
-    """`Each(store, "outbox").claim()` makes one call in a unit of its own."""
+    """`Each(store, "outbox").claim()` makes one call in a unit of its own. A function of the unit may name it too."""
 
     def __init__(self, store, repository):
         self.store = store
-        self._repository = repository
+        self._repository = repository if callable(repository) else attrgetter(repository)
 
     def __getattr__(self, method):
         def call(*args, **options):
-            return self.store.run(lambda uow: getattr(getattr(uow, self._repository), method)(*args, **options))
+            return self.store.run(lambda uow: getattr(self._repository(uow), method)(*args, **options))
 
         return call
 
@@ -182,3 +183,13 @@ def everything_about(error):
     """All that a log or an error tracker could show of an error, with those chained to it, hidden or not."""
     chained = [other for other in (error.__cause__, error.__context__) if other is not None]
     return "".join([*traceback.format_exception(error), repr(error), *map(everything_about, chained)])
+
+
+def flip(raw, table, column, where="true"):
+    """Change one byte of the sealed value in the one row that matches."""
+    [(sealed,)] = raw(f"SELECT {column} FROM {table} WHERE {where}")
+    raw(f"UPDATE {table} SET {column} = :new WHERE {where}", new=bytes(sealed[:-1]) + bytes([sealed[-1] ^ 1]))
+
+
+def winners(results):
+    return [result for result in results if not isinstance(result, errors.PersistenceError)]

@@ -22,6 +22,10 @@ def instant(value: datetime, what: str) -> int:
     return (value - _EPOCH) // _MICROSECOND
 
 
+def optional_instant(value: datetime | None, what: str) -> int | None:
+    return None if value is None else instant(value, what)
+
+
 def duration(value: timedelta, what: str, *, zero: bool = False) -> int:
     if not isinstance(value, timedelta) or value < _ZERO or not (value or zero):
         least = "zero or more" if zero else "more than zero"

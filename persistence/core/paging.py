@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-from persistence.core.inputs import Record
+from persistence.core.inputs import LARGEST_NUMBER, Record
 from persistence.errors import InvalidInput
 
 T = TypeVar("T")
@@ -44,12 +44,11 @@ class Listing:
                 return tuple(position)
         raise _foreign()
 
-    def numbers(self, cursor: str) -> tuple[int, ...]:
-        """Where a page starts in a list that goes by numbers."""
-        position = self.after(cursor)
-        if not all(part.isascii() and part.isdigit() and len(part) < 19 for part in position):
-            raise _foreign()
-        return tuple(map(int, position))
+    def values(self, cursor: str, numbers: Sequence[bool]) -> tuple[str | int, ...]:
+        """Where a page starts in a list whose positions have numbers in these places."""
+        return tuple(
+            _number(part) if wanted else part for part, wanted in zip(self.after(cursor), numbers, strict=True)
+        )
 
     def page(
         self, rows: Sequence[Any], limit: int, position: Callable[[Any], Position], item: Callable[[Any], T]
@@ -59,6 +58,12 @@ class Listing:
         if len(rows) > limit:
             cursor = "\0".join((self._name, *position(rows[limit - 1]))).encode().hex()
         return Page(items=[item(row) for row in rows[:limit]], cursor=cursor)
+
+
+def _number(part: str) -> int:
+    if not (part.isascii() and part.isdigit() and len(part) < 20 and int(part) <= LARGEST_NUMBER):
+        raise _foreign()
+    return int(part)
 
 
 def _foreign() -> InvalidInput:

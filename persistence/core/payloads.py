@@ -8,13 +8,14 @@ those in hexadecimal. Python refuses to turn them into decimal, which takes quad
 import json
 import math
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
 from persistence.errors import InvalidInput, LimitExceeded, Unreadable
 
+B = TypeVar("B", bound=BaseModel)
 LARGEST = 4 << 20
 DEEPEST = 100
 _HUGE_BITS = 2000
@@ -35,6 +36,13 @@ def encode(value: object) -> bytes:
     return data
 
 
+class Encoded(bytes):
+    """A payload that has been checked and measured, and that a sealed column takes as it is. None is a value here."""
+
+    def __new__(cls, value: object) -> Self:
+        return super().__new__(cls, encode(value))
+
+
 def decode(data: bytes) -> Any:
     try:
         if data[0]:
@@ -45,6 +53,13 @@ def decode(data: bytes) -> Any:
     except (ValueError, IndexError, RecursionError):
         pass  # These errors carry the content.
     raise Unreadable("A stored value opens but is not valid JSON. Restore it from a backup.")
+
+
+def decode_as(model: type[B], data: bytes) -> B:
+    with suppress(ValueError, InvalidInput):  # Pydantic's errors carry the content.
+        # As JSON where it can be, since strict fields and bytes are read in another way from Python's values.
+        return model.model_validate_json(data) if data[0] else model.model_validate(decode(data))
+    raise Unreadable(f"A stored value opens but is no valid {model.__name__}. Restore it from a backup, or reset it.")
 
 
 def same(one: bytes, other: bytes) -> bool:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from sqlalchemy import ColumnElement, Delete, delete, select, tuple_
+from sqlalchemy import ColumnElement, Delete, Executable, delete, select, tuple_
 
 from persistence.core.inputs import Record
-from persistence.core.statements import Statement
+from persistence.core.statements import Int, Statement
 from persistence.core.transaction import Transaction
 
 # Rows in one transaction, so that no writer waits long.
@@ -26,6 +26,15 @@ class Rule:
 def timed_rule(name: str, statement: Statement) -> Rule:
     """A rule that is one statement, which takes the time and the limit."""
     return Rule(name, lambda tx, limit: tx.change(statement, tx.now(), limit))
+
+
+def forgetting_rule(name: str, model: Any, *where: Any) -> Rule:
+    """Deletes a model's rows once their `forget_at` has come."""
+
+    def forget(now: Int, limit: Int) -> Executable:
+        return deleting(model, limit, model.forget_at <= now, *where, order_by=model.forget_at)
+
+    return timed_rule(name, Statement(forget))
 
 
 class MaintenanceReport(Record):

@@ -86,6 +86,11 @@ class Rows(Generic[M]):
             raise Conflict(f"The new {self.subject} has an id that is taken. An id source must never repeat one.")
         return row
 
+    def add(self, tx: Transaction, **values: Any) -> None:
+        """Insert a row that nothing can refuse, without waiting for it."""
+        stored = tuple(self._sealed(tx, values, values.get).values())
+        tx.send_each(self._statement(tx, self._adding, None, *values), [stored])
+
     def ensure(self, tx: Transaction, unique: Mapping[str, Any], **initial: Any) -> M:
         """Lock the row, or make it if it is missing."""
         while True:
@@ -119,6 +124,10 @@ class Rows(Generic[M]):
     def delete(self, tx: Transaction, **equal: Any) -> int:
         return tx.change(self._statement(tx, self._deleting, None, *equal), *equal.values())
 
+    def delete_below(self, tx: Transaction, name: str, bound: int, **equal: Any) -> int:
+        """Like `delete`, for the rows in which a column is less than a number."""
+        return tx.change(self._statement(tx, self._deleting_below, None, name, *equal), bound, *equal.values())
+
     def open(self, tx: Transaction, row: M, name: str) -> Any:
         return tx.open_value(getattr(row, name), self._place(name, row.__getattribute__))
 
@@ -140,12 +149,12 @@ class Rows(Generic[M]):
     ) -> "Page[T]":
         """Ordered by names, rising, or by numbers, by default falling. The columns must tell all rows apart."""
         columns = [self._table.c[name] for name in order]
-        numbered = columns[0].type.python_type is int
+        numbers = [column.type.python_type is int for column in columns]
         listing = Listing(" ".join([self.subject, *order]), len(order))
-        falling = numbered and not oldest_first
+        falling = numbers[0] and not oldest_first
         query = self.select().where(*where).order_by(*(column.desc() if falling else column for column in columns))
         if cursor is not None:
-            here, last = tuple_(*columns), listing.numbers(cursor) if numbered else listing.after(cursor)
+            here, last = tuple_(*columns), listing.values(cursor, numbers)
             query = query.where(here < last if falling else here > last)
         rows = list(map(self._row, tx.query(query.limit(number(limit, "limit", most=LARGEST_PAGE) + 1))))
         return listing.page(rows, limit, lambda row: tuple(str(getattr(row, name)) for name in order), item)
@@ -158,8 +167,9 @@ class Rows(Generic[M]):
 
     def _sealed(self, tx: Transaction, values: dict[str, Any], column: Callable[[str], Any]) -> dict[str, Any]:
         for name in self._seals:
-            if values.get(name) is not None:
-                values[name] = tx.seal_value(values[name], self._place(name, column))
+            if (value := values.get(name)) is not None:
+                data = value if isinstance(value, payloads.Encoded) else payloads.encode(value)
+                values[name] = tx.seal(data, self._place(name, column))
         return values
 
     def _place(self, name: str, column: Callable[[str], Any]) -> bytes:
@@ -196,9 +206,16 @@ class Rows(Generic[M]):
     def _inserting(self, db: Database, lock: None, pairs: list[tuple[str, Any]]) -> Executable:
         return db.insert(self._table).values(dict(pairs)).on_conflict_do_nothing().returning(self._table)
 
+    def _adding(self, db: Database, lock: None, pairs: list[tuple[str, Any]]) -> Executable:
+        return db.insert(self._table).values(dict(pairs)).inline()
+
     def _updating(self, db: Database, lock: None, pairs: list[tuple[str, Any]]) -> Executable:
         width = len(self._key)
         return update(self._table).where(*self._equal(pairs[:width])).values(dict(pairs[width:]))
 
     def _deleting(self, db: Database, lock: None, pairs: list[tuple[str, Any]]) -> Executable:
         return delete(self._table).where(*self._equal(pairs))
+
+    def _deleting_below(self, db: Database, lock: None, pairs: list[tuple[str, Any]]) -> Executable:
+        (name, bound), *equal = pairs
+        return delete(self._table).where(*self._equal(equal), self._table.c[name] < bound)

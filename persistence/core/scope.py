@@ -73,6 +73,10 @@ def encode_key(key: KeyName, what: str = "key") -> str:
     return name
 
 
+def decode_key(name: str) -> Scope | str | tuple[Scope | str, ...]:
+    return tuple(map(decode_lane, split_parts(name[1:]))) if name[0] == "+" else decode_lane(name)
+
+
 @lru_cache(maxsize=4096)
 def decode_lane(name: str) -> Scope | str:
     if name[0] == "=":

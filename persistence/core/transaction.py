@@ -89,6 +89,12 @@ class Transaction:
         pieces = self._run_each(self.link.fetch, statement, batch, shared)
         return pieces[0] if len(pieces) == 1 else list(chain.from_iterable(pieces))
 
+    def limited_each(self, statement: Statement, batch: Sequence[Row]) -> list[Row]:
+        """Like `rows_each`, for a query whose LIMIT applies to each tuple. The rows come in no particular order."""
+        if self.context.database.limits_each:
+            return self.rows_each(statement, batch)
+        return [row for arguments in batch for row in self._run(self.link.fetch, statement, arguments)]
+
     def change_each(self, statement: Statement, batch: Sequence[Row], *shared: Any) -> int:
         return sum(self._run_each(self.link.change, statement, batch, shared))
 
@@ -294,7 +300,7 @@ class Transaction:
     def take_last_steps(self) -> None:
         if self.commit.postponed:
             self._catch_up()
-        for step in self.commit.last_steps.values():
+        for _, step in sorted(self.commit.last_steps.items()):  # In one order, since they take locks.
             step(self)
 
 

@@ -39,6 +39,8 @@ class Database(ForkAware, ABC):
 
     # Whether one writer holds the whole database, so that waiting writers do best to share a commit.
     one_writer: ClassVar[bool]
+    # Whether `row_by_row` gives each row of a batch its own ORDER BY and LIMIT.
+    limits_each: ClassVar[bool]
 
     writers: Pool
 
@@ -94,6 +96,11 @@ class Database(ForkAware, ABC):
     @abstractmethod
     def among(column: Any, values: list[str]) -> ColumnElement[bool]:
         """IN, for a list of any length."""
+
+    @staticmethod
+    def in_batch(column: Any, values: ColumnElement[Any]) -> ColumnElement[bool]:
+        """IN, for a column of a batch. The rows are looked up, whatever the statistics say."""
+        return column.in_(select(values))  # type: ignore[no-any-return]
 
     @staticmethod
     @abstractmethod

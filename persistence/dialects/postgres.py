@@ -62,6 +62,7 @@ _PLANNER = {
 
 class Postgres(Database):
     one_writer = False
+    limits_each = True
 
     def __init__(self, url: URL, source: Engine | None, timeout: float) -> None:
         if source is None:
@@ -97,7 +98,8 @@ class Postgres(Database):
         # Statistics taken while a queue was idle would have it read a whole index for each batch.
         for source in query.get_final_froms():
             if isinstance(source, TableValuedAlias):
-                lookup = query.correlate(source).offset(literal_column("0")).lateral("found")
+                fenced = query if query._has_row_limiting_clause else query.offset(literal_column("0"))
+                lookup = fenced.correlate(source).lateral("found")
                 return select(lookup).select_from(source.join(lookup, true()))
         return query
 
@@ -108,6 +110,10 @@ class Postgres(Database):
     @staticmethod
     def among(column: Any, values: list[str]) -> ColumnElement[bool]:
         return any_(Postgres.typed(literal(values, ARRAY(Text)))) == column  # type: ignore[no-any-return]
+
+    @staticmethod
+    def in_batch(column: Any, values: ColumnElement[Any]) -> ColumnElement[bool]:
+        return any_(func.array(select(values).scalar_subquery())) == column  # type: ignore[no-any-return]
 
     @staticmethod
     def contains(column: Any, part: str) -> ColumnElement[bool]:

@@ -95,6 +95,7 @@ class SqliteLink(Link):
 
 class Sqlite(Database):
     one_writer = True
+    limits_each = False
 
     def __init__(self, location: str, source: Engine | None, timeout: float, create: bool) -> None:
         if sqlite3.sqlite_version_info < _OLDEST_VERSION:

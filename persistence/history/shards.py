@@ -6,7 +6,7 @@ from hashlib import blake2b
 from sqlalchemy import Executable, null, select, update
 
 from persistence.core.inputs import LARGEST_NUMBER, Id, identifier, many
-from persistence.core.retention import deleting, timed_rule
+from persistence.core.retention import forgetting_rule
 from persistence.core.scope import LaneName, encode_lane
 from persistence.core.statements import Int, Statement, Str
 from persistence.errors import InvalidInput, NotFound, StateConflict
@@ -101,9 +101,4 @@ def _drop_key(message_id: Str, consumer: Str) -> Executable:
     return shard.values(key=null(), key_space=null())
 
 
-@Statement
-def _forget(now: Int, limit: Int) -> Executable:
-    return deleting(HistoryRow, limit, HistoryRow.forget_at <= now, order_by=HistoryRow.forget_at)
-
-
-RETENTION = timed_rule("history.consumed", _forget)
+RETENTION = forgetting_rule("history.consumed", HistoryRow)

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any, Literal
 
-from sqlalchemy import Executable, delete, select
+from sqlalchemy import Executable, delete, select, update
 
 from persistence.core.clock import to_datetime
-from persistence.core.inputs import Id, identifier, many, number
+from persistence.core.inputs import Id, flag, identifier, many, number
 from persistence.core.scope import LaneName, decode_lane, encode_lane
 from persistence.core.statements import Blob, Bool, Int, Query, Statement, Str
 from persistence.core.tables import Seal
@@ -15,7 +15,7 @@ from persistence.core.transaction import Transaction
 from persistence.dialects.base import Database
 from persistence.dialects.link import Row
 from persistence.errors import InvalidInput, NotFound, Unreadable
-from persistence.messaging.numbering import MARKS, lock_log, number_pending, owe, show_agent
+from persistence.messaging.numbering import MARKS, NUMBERING, is_hidden, number_pending, owe, show_agent
 from persistence.messaging.policies import EventPolicy
 from persistence.messaging.records import Event, EventPage
 from persistence.messaging.tables import EventConsumerRow, EventRow, HiddenGroupRow, OwedEventRow
@@ -67,12 +67,19 @@ class Events:
         self._lock()
         self._tx.change(_hide, name)
 
-    def reveal(self, group: LaneName) -> None:
-        """Show the agent the group's withheld events, in their order, and its further ones."""
-        name = encode_lane(group, "group")
+    def is_hidden(self, group: LaneName) -> bool:
+        return bool(self._tx.rows(is_hidden, encode_lane(group, "group")))
+
+    def reveal(self, group: LaneName, *, withheld: bool = True) -> None:
+        """Show the agent the group's further events. Those withheld come first, or else become human-only."""
+        name, show = encode_lane(group, "group"), flag(withheld, "withheld")
         self._lock()
         self._tx.change(_unhide, name)
-        show_agent(self._tx, [arrival for _, arrival in sorted(self._tx.rows(_withheld, name))])
+        arrivals = [arrival for _, arrival in sorted(self._tx.rows(_withheld, name))]
+        if show:
+            show_agent(self._tx, arrivals)
+        else:
+            self._tx.send_each(_keep_from_agent, [(arrival,) for arrival in arrivals])
 
     def add_consumer(self, consumer: Id) -> None:
         """From now on the consumer lacks each event of the agent's view, old or new, until it acks it."""
@@ -119,7 +126,7 @@ class Events:
 
     def _lock(self) -> None:
         self._number_own()
-        lock_log(self._tx)
+        NUMBERING.lock(self._tx)
 
     def _known(self, consumer: Id) -> str:
         name = identifier(consumer, "consumer")
@@ -203,6 +210,11 @@ def _unhide(group: Str) -> Executable:
 def _withheld(group: Str) -> Executable:
     unseen = EventRow.group_id == group, EventRow.agent_seq.is_(None), ~EventRow.human_only
     return select(EventRow.seq, EventRow.arrival).where(*unseen)
+
+
+@Statement
+def _keep_from_agent(arrival: Int) -> Executable:
+    return update(EventRow).where(EventRow.arrival == arrival).values(human_only=True)
 
 
 @Statement

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypedDict
 from sqlalchemy import Executable, case, func, select
 
 from persistence.core import payloads
-from persistence.core.clock import duration, instant, ticks
+from persistence.core.clock import duration, optional_instant, ticks
 from persistence.core.inputs import Id, identifier, optional_identifier
 from persistence.core.scope import LaneName, encode_lane
 from persistence.core.statements import Blob, Bool, Int, Statement, Str
@@ -78,7 +78,7 @@ def terms(
     at_most_once: bool = False,
 ) -> Terms:
     policy, now = lanes.policy, lanes.tx.now()
-    start = None if not_before is None else instant(not_before, "not_before")
+    start = optional_instant(not_before, "not_before")
     lifetime = _span(policy.ttl if ttl is None else ttl)
     if held:
         state, wait = "held", _span(ttl or policy.hold_ttl)

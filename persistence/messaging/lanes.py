@@ -109,6 +109,10 @@ class Lanes:
         self.policy = policy
         self._events = events
 
+    def without_hold_ttl(self) -> "Lanes":
+        """For held messages that someone else lets expire."""
+        return Lanes(self.tx, self.queue, self.policy.model_copy(update={"hold_ttl": None}), self._events)
+
     def load(self, statement: Statement, *arguments: Any) -> list[Lane]:
         return [Lane(*row) for row in self.tx.rows(statement, *arguments)]
 

@@ -1,8 +1,4 @@
-"""Gives events their numbers, and takes old ones away.
-
-Numbers are given under one lock, as the last step of a commit. So they become visible in order, and
-a reader that follows them misses none, in whatever order the transactions began.
-"""
+"""Gives events their numbers in both views, and takes old ones away."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -12,6 +8,7 @@ from sqlalchemy import Executable, exists, insert, select, true, update
 from persistence.core.clock import duration
 from persistence.core.counters import Counters
 from persistence.core.inputs import LARGEST_NUMBER
+from persistence.core.numbering import Numbering
 from persistence.core.retention import Rule, beyond_cap, deleting, trim_is_due
 from persistence.core.signals import topic
 from persistence.core.statements import Int, Statement, Str
@@ -22,20 +19,14 @@ from persistence.messaging.tables import EventConsumerRow, EventRow, HiddenGroup
 TOPIC = topic("events")
 # "human" and "agent" hold the last number of each view, and "read" the human's read mark.
 MARKS = Counters("events")
-
-
-def lock_log(tx: Transaction) -> None:
-    MARKS.add(tx, "human", 0)
+NUMBERING = Numbering(EventRow, MARKS, "human", EventRow.group_id, EventRow.human_only)
 
 
 def number_pending(policy: EventPolicy, tx: Transaction) -> None:
-    """Only this transaction's own events can be seen without a number."""
-    pending = sorted(tx.rows(_pending))
+    pending, last = NUMBERING.give(tx)
     if not pending:
         return
-    last = MARKS.add(tx, "human", len(pending))
-    tx.send_each(_number, [(row[0], seq) for seq, row in enumerate(pending, last - len(pending) + 1)])
-    hidden = set(tx.rows_each(_is_hidden, list({(group,) for _, group, _ in pending if group})))
+    hidden = set(tx.rows_each(is_hidden, list({(group,) for _, group, _ in pending if group})))
     show_agent(tx, [arrival for arrival, group, human_only in pending if not human_only and (group,) not in hidden])
     if policy.max_events and trim_is_due(policy.max_events, last, len(pending)):
         _trim(policy.max_events, tx, LARGEST_NUMBER)
@@ -70,22 +61,12 @@ def _trim(cap: int, tx: Transaction, limit: int) -> int:
 
 
 @Statement
-def _pending() -> Executable:
-    return select(EventRow.arrival, EventRow.group_id, EventRow.human_only).where(EventRow.seq.is_(None))
-
-
-@Statement
-def _number(arrival: Int, seq: Int) -> Executable:
-    return update(EventRow).where(EventRow.arrival == arrival).values(seq=seq)
-
-
-@Statement
 def _number_for_agent(arrival: Int, seq: Int) -> Executable:
     return update(EventRow).where(EventRow.arrival == arrival).values(agent_seq=seq)
 
 
 @Statement
-def _is_hidden(group: Str) -> Executable:
+def is_hidden(group: Str) -> Executable:
     return select(HiddenGroupRow.group_id).where(HiddenGroupRow.group_id == group)
 
 

@@ -9,6 +9,7 @@ from persistence.errors import InvalidInput
 from persistence.messaging.intake import Options, draft, put, terms
 from persistence.messaging.queue import Queue
 from persistence.messaging.records import DEFAULT_CONSUMER, Receipt
+from persistence.messaging.renewal import renew_lapsed
 
 Item = tuple[LaneName, object] | tuple[LaneName, object, Id | None]
 
@@ -37,3 +38,10 @@ class Outbox(Queue):
             raise InvalidInput("Each item must be (lane, payload) or (lane, payload, key).")
         drafts = [draft(lanes, *item) for item in items]
         return put(lanes, identifier(consumer, "consumer"), drafts, terms(lanes, False, **options))
+
+    def renew_lapsed(self) -> int:
+        """At startup, before any claim: give the messages whose lifetime has run out a new one. Returns how many.
+
+        None lives more than four lifetimes from when it was first due, and none that may have been sent is renewed.
+        """
+        return renew_lapsed(self._lanes, self._lanes.tx.now())

@@ -1,6 +1,5 @@
-"""The limits and lifetimes that a store applies. They belong to the process, not to the database."""
+"""The limits and lifetimes of queues, events and dedup."""
 
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Annotated, Literal
 
@@ -55,12 +54,3 @@ class EventPolicy(Value):
 
 class DedupPolicy(Value):
     caps: dict[IdField, Count] = Field(default_factory=dict)
-
-
-@dataclass(frozen=True, slots=True)
-class Policies:
-    outbox: OutboxPolicy
-    inbox: InboxPolicy
-    shards: ShardPolicy
-    events: EventPolicy
-    dedup: DedupPolicy

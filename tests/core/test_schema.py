@@ -144,6 +144,14 @@ def test_a_populated_database_upgrades_from_every_revision(db, revision, raw, op
             assert (uow.providers.find("agent").provider.folder, attempt.state) == ("/p", "ambiguous")
             assert uow.turns.checkpoints(attempt.id).items[-1].details == "d"
             assert persistence.decide(uow.turns.evidence(attempt.source)) == "defer"
+        if revision >= "0004":
+            [hold], [knock] = uow.holds.page().items, uow.knocks.page().items
+            assert (uow.groups.get("g").settings.name, uow.members.find("g", "p").card) == ("Team", "card")
+            assert (hold.preview, knock.note, uow.doors.secret(knock.door)) == ("held", "note", "door")
+            assert (uow.join_requests.page().items[0].body, uow.sent_knocks.secret("k")) == ("body", "sent")
+            assert (uow.audit.read().items[1].reason, uow.transcript.read().items[0].content) == ("why", "said")
+            assert (uow.documents.load("d").deltas, uow.secrets.get("s")) == (["delta"], b"\x01\x02")
+            assert uow.blocks.is_blocked("b") and uow.tasks.progress("g", "r", "p").task == "t"
 
 
 def test_an_older_schema_is_upgraded_only_when_asked(store, open_store, next_release, monkeypatch, raw):

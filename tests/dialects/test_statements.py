@@ -7,12 +7,15 @@ from functools import partial
 
 import pytest
 
-from persistence import Worker, metadata
+from persistence import AuditPolicy, Capabilities, KeyPackage, TranscriptPolicy, VaultPolicy, Worker, metadata
 from persistence.core.transaction import Transaction
 from persistence.testing.factories import (
     AnchorFactory,
+    AuditEntryFactory,
     BindingFactory,
     DefaultRuleFactory,
+    GroupFactory,
+    HoldFactory,
     PlanFactory,
     RouteFactory,
     SceneFactory,
@@ -180,3 +183,55 @@ def test_an_append_takes_two_statements_and_a_window_one(store, statements):
     with store.read() as uow:
         uow.history.window(CHAT)
     assert len(statements) == 1 + 2 + 1
+
+
+def test_no_statement_of_the_logs_scans_a_table(open_store, store, statements, scans):
+    audit = AuditPolicy(max_sender_rows=3, max_group_rows=8, max_rows=12, max_security_rows=2)
+    capped = open_store(audit=audit, transcript=TranscriptPolicy(max_group_bytes=20, max_bytes=30))
+    statements.clear()
+    for count in (1, 120, 1):
+        with capped.unit_of_work() as uow:
+            for n in range(count):
+                uow.audit.add(n % 2, direction="in", sender=n % 7, decision="drop" if n % 3 else "deny")
+                uow.transcript.add(n % 2, n, direction="in", sender=n % 7)
+    capped.run(lambda uow: [uow.audit.read(), uow.audit.read(1), uow.transcript.read(1)])
+    used = dict(statements)
+    assert len(used) > 20
+    assert scans(used) == []
+
+
+def test_an_append_at_the_caps_takes_hardly_more_statements_and_counts_no_rows(store, statements):
+    def append(units, each):
+        statements.clear()
+        for _ in range(units):
+            store.run(lambda uow: AuditEntryFactory.create_batch(each, uow=uow, sender="s"))
+        return len(statements)
+
+    empty, _, full = append(55, 1), append(1, 945), append(55, 1)
+    assert empty < full < 1.15 * empty and not any("count(" in plan.sql for plan, _ in statements)
+
+
+def test_no_statement_of_a_group_or_of_the_vault_scans_a_table(open_store, store, statements, scans, clock):
+    capped = open_store(vault=VaultPolicy(max_capabilities=1, max_key_packages=1))
+    statements.clear()
+    cycle(store, statements, 36)
+    with capped.unit_of_work() as uow:
+        group = GroupFactory(uow=uow).id
+        for n in range(2):
+            uow.peers.set_capabilities(n, Capabilities(features=1, source="direct")), uow.peers.carry("p", n, 1)
+            uow.peers.key_packages.put(n, KeyPackage(data=1)), uow.tasks.assign(group, "agent", n, requester="p")
+        (
+            uow.peers.carried("p"),
+            uow.blocks.is_blocked("p"),
+            uow.hops.remember(group, "m", 1),
+            uow.groups.count_message(group),
+        )
+        uow.tasks.ask(group, "r", ["p"]), uow.tasks.update(group, "r", sender="p", task="t", state="working")
+        (
+            uow.holds.approve(HoldFactory(uow=uow, group=group).id),
+            HoldFactory(uow=uow, group=group, identity="p", task="t"),
+        )
+        uow.holds.reject_task(group, "p", "t")
+    used = dict(statements)
+    assert len(used) > 35
+    assert scans(used) == []

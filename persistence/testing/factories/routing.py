@@ -1,32 +1,20 @@
-"""factory-boy factories. Those of stored records go through the repositories: `BindingFactory(uow=uow)`."""
+"""Projects, bindings, scenes and schedules."""
 
-from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime, time
-from typing import Any, TypeVar
+from typing import Any
 
 from factory.base import Factory
-from factory.declarations import LazyAttribute, Maybe, SelfAttribute, Sequence, SubFactory
+from factory.declarations import LazyAttribute, Maybe, Sequence, SubFactory
 
 from persistence.core.scope import Scope
-from persistence.errors import InvalidInput, NotFound
-from persistence.history.records import HistoryEntry
+from persistence.errors import NotFound
 from persistence.routing.records import Binding, DefaultRule, Project, Route, Scene, SceneState, SideTopic
 from persistence.routing.schedules.records import Plan, PlanDetails, Run
 from persistence.routing.schedules.recurrence import Daily
 from persistence.routing.values import Anchor, Default, SceneSettings, TurnSettings
-from persistence.turns.records import Attempt, Generation, Kind, ProviderSession, Source
+from persistence.testing.factories.base import ScopeFactory, Stored, numbered, stored
 from persistence.unit_of_work import UnitOfWork
-
-T = TypeVar("T")
-
-
-def _numbered(prefix: str) -> Sequence:
-    return Sequence(lambda number: f"{prefix}-{number}")
-
-
-def _stored(factory: type["_Stored[Any]"]) -> SubFactory:
-    return SubFactory(factory, uow=SelfAttribute("..uow"))
 
 
 def _id(given: Project | Binding | Plan | str) -> str:
@@ -36,21 +24,11 @@ def _id(given: Project | Binding | Plan | str) -> str:
     return given.id if isinstance(given, Binding | Plan) else given
 
 
-class ScopeFactory(Factory[Scope]):
-    class Meta:
-        model = Scope
-
-    app = "bot"
-    chat = _numbered("chat")
-    topic = None
-    kind = LazyAttribute(lambda scope: "group" if scope.topic is None else "topic")
-
-
 class TurnSettingsFactory(Factory[TurnSettings]):
     class Meta:
         model = TurnSettings
 
-    model = _numbered("model")
+    model = numbered("model")
     effort = "high"
     tier = "standard"
 
@@ -59,51 +37,17 @@ class AnchorFactory(Factory[Anchor]):
     class Meta:
         model = Anchor
 
-    message = _numbered("message")
+    message = numbered("message")
     time = Sequence(lambda number: datetime.fromtimestamp(1_700_000_000 + number, UTC))
 
 
-class SourceFactory(Factory[Source]):
-    class Meta:
-        model = Source
-
-    app = "bot"
-    chat = _numbered("chat")
-    message = _numbered("message")
-
-
-class ProviderSessionFactory(Factory[ProviderSession]):
-    class Meta:
-        model = ProviderSession
-
-    provider = "provider"
-    provider_session = _numbered("provider-session")
-
-
-class _Stored(Factory[T]):
-    """Keywords that a factory does not declare go to the repository's method."""
-
-    class Meta:
-        abstract = True
-
-    uow = None
-
-    @classmethod
-    def _create(cls, model: object, /, uow: UnitOfWork | None, **fields: Any) -> Any:  # type: ignore[override]
-        if uow is None:
-            raise InvalidInput(f"{cls.__name__} stores its record, so it needs uow=.")
-        return cls.store(uow, **fields)  # type: ignore[attr-defined]
-
-    _build = _create  # type: ignore[assignment]
-
-
-class ProjectFactory(_Stored[Project]):
+class ProjectFactory(Stored[Project]):
     """An alias that is in use gives that project."""
 
     class Meta:
         model = Project
 
-    alias = _numbered("project")
+    alias = numbered("project")
     cwd = LazyAttribute(lambda project: f"/srv/{project.alias}")
 
     @staticmethod
@@ -113,7 +57,7 @@ class ProjectFactory(_Stored[Project]):
         return uow.projects.register(**fields)
 
 
-class SceneFactory(_Stored[Scene]):
+class SceneFactory(Stored[Scene]):
     class Meta:
         model = Scene
 
@@ -127,11 +71,11 @@ class SceneFactory(_Stored[Scene]):
         return uow.scenes.decide(scope, state)
 
 
-class RouteFactory(_Stored[Route]):
+class RouteFactory(Stored[Route]):
     class Meta:
         model = Route
 
-    session = _numbered("session")
+    session = numbered("session")
     account = "account"
     scope = SubFactory(ScopeFactory)
 
@@ -140,12 +84,12 @@ class RouteFactory(_Stored[Route]):
         return uow.routes.set(**fields)
 
 
-class BindingFactory(_Stored[Binding]):
+class BindingFactory(Stored[Binding]):
     class Meta:
         model = Binding
 
     scope = SubFactory(ScopeFactory)
-    project = _stored(ProjectFactory)
+    project = stored(ProjectFactory)
     creator = "user"
 
     @staticmethod
@@ -154,14 +98,14 @@ class BindingFactory(_Stored[Binding]):
         return binding if thread is None else uow.bindings.set_thread(binding.id, thread)
 
 
-class SideTopicFactory(_Stored[SideTopic]):
+class SideTopicFactory(Stored[SideTopic]):
     """It is still being created."""
 
     class Meta:
         model = SideTopic
 
-    parent = _stored(BindingFactory)
-    source = _numbered("source")
+    parent = stored(BindingFactory)
+    source = numbered("source")
     creator = "user"
 
     @staticmethod
@@ -169,7 +113,7 @@ class SideTopicFactory(_Stored[SideTopic]):
         return uow.side_topics.reserve(uow.bindings.get(_id(parent)).scope, parent=_id(parent), **fields)
 
 
-class DefaultRuleFactory(_Stored[DefaultRule]):
+class DefaultRuleFactory(Stored[DefaultRule]):
     """A rule on names, unless a `chat` is given."""
 
     class Meta:
@@ -177,8 +121,8 @@ class DefaultRuleFactory(_Stored[DefaultRule]):
 
     app = "bot"
     chat = None
-    name_contains = _numbered("group")
-    project = _stored(ProjectFactory)
+    name_contains = numbered("group")
+    project = stored(ProjectFactory)
 
     @staticmethod
     def store(
@@ -190,16 +134,16 @@ class DefaultRuleFactory(_Stored[DefaultRule]):
         return uow.defaults.add_for_chat(app, chat, default)
 
 
-class PlanFactory(_Stored[Plan]):
+class PlanFactory(Stored[Plan]):
     """The target is a new chat, unless a scope or a binding is given. Other keywords are those of `PlanDetails`."""
 
     class Meta:
         model = Plan
 
     target = SubFactory(ScopeFactory)
-    project = Maybe(LazyAttribute(lambda plan: isinstance(plan.target, Scope)), _stored(ProjectFactory), None)
+    project = Maybe(LazyAttribute(lambda plan: isinstance(plan.target, Scope)), stored(ProjectFactory), None)
     creator = "user"
-    name = _numbered("plan")
+    name = numbered("plan")
     instructions = "Report on yesterday."
     recurrence = Daily(at=time(9), zone="UTC")
 
@@ -212,54 +156,14 @@ class PlanFactory(_Stored[Plan]):
         return uow.plans.create(PlanDetails(project=alias, **fields), target=place, creator=creator)
 
 
-class RunFactory(_Stored[Run]):
+class RunFactory(Stored[Run]):
     """A manual run that has just been claimed."""
 
     class Meta:
         model = Run
 
-    plan = _stored(PlanFactory)
+    plan = stored(PlanFactory)
 
     @staticmethod
     def store(uow: UnitOfWork, plan: Plan | str, **fields: Any) -> Run:
         return uow.plans.run_now(_id(plan), **fields)
-
-
-class GenerationFactory(_Stored[Generation]):
-    class Meta:
-        model = Generation
-
-    runtime = _numbered("runtime")
-
-    @staticmethod
-    def store(uow: UnitOfWork, **fields: Any) -> Generation:
-        return uow.runtimes.start(**fields)
-
-
-class AttemptFactory(_Stored[Attempt]):
-    """`through` lists the checkpoints that it has passed since it was prepared."""
-
-    class Meta:
-        model = Attempt
-
-    generation = _stored(GenerationFactory)
-    source = SubFactory(SourceFactory)
-
-    @staticmethod
-    def store(uow: UnitOfWork, generation: Generation, through: Iterable[Kind] = (), **fields: Any) -> Attempt:
-        attempt = uow.turns.prepare(generation, **fields)
-        for kind in through:
-            attempt = uow.turns.checkpoint(generation, attempt.id, kind)
-        return attempt
-
-
-class HistoryEntryFactory(_Stored[HistoryEntry]):
-    class Meta:
-        model = HistoryEntry
-
-    conversation = SubFactory(ScopeFactory)
-    item = _numbered("text")
-
-    @staticmethod
-    def store(uow: UnitOfWork, **fields: Any) -> HistoryEntry | None:
-        return uow.history.append(**fields)

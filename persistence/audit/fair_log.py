@@ -1,0 +1,170 @@
+"""The log that the audit and the transcript are: read by number, and capped so that a flood erases only its author.
+
+Rows are counted and trimmed when they get their numbers, under the same lock. So the totals need no other,
+and no append counts rows.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from functools import partial
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from sqlalchemy import Executable, delete, select
+
+from persistence.audit import shares
+from persistence.audit.records import LogPage
+from persistence.audit.shares import Measure, Owner, Share
+from persistence.audit.tables import LogRow
+from persistence.core.clock import duration
+from persistence.core.counters import Counters
+from persistence.core.inputs import number
+from persistence.core.numbering import Numbering
+from persistence.core.retention import Rule
+from persistence.core.rows import Rows
+from persistence.core.scope import LaneName, encode_lane, split_parts
+from persistence.core.statements import Int, Statement, Str
+from persistence.core.transaction import Transaction
+from persistence.dialects.base import Database
+
+L = TypeVar("L", bound=LogRow)
+T = TypeVar("T")
+# The length of a share's path.
+POOL, GROUP, SENDER = 1, 2, 3
+_MARKS = Counters("log")
+# A cap is overshot by 1%, or by this many rows if that is less, so that no trim takes long.
+_MOST_SLACK = 500
+
+
+class Cap(NamedTuple):
+    """`spared` is how many of a sender's oldest rows stay."""
+
+    level: int
+    measure: Measure
+    most: int
+    spared: int = 0
+
+
+class Old(NamedTuple):
+    """A row that is to be removed."""
+
+    seq: int
+    pool: str
+    group: str
+    sender: str
+    size: int
+    created_at: int
+
+    @property
+    def owner(self) -> Owner:
+        return self[1:4]
+
+
+class FairLog(Generic[L]):
+    def __init__(self, name: str, model: type[L], rows: Rows[L], size: Any) -> None:
+        """`size` is what a row counts towards the caps on bytes."""
+        self._name = name
+        self._step = f"log {name}"  # After the events' step, whose lock a unit may have taken early.
+        self._rows = rows
+        owner = model.pool, model.group_id, model.sender
+        self._numbering = Numbering(model, _MARKS, name, *owner, size)
+        old = select(model.seq, *owner, size.label("size"), model.created_at).where(model.seq.is_not(None))
+
+        @Statement
+        def read(after: Int, limit: Int) -> Executable:
+            return rows.select().where(model.seq > after).order_by(model.seq).limit(limit)
+
+        @Statement
+        def read_group(after: Int, limit: Int, group: Str) -> Executable:
+            return rows.select().where(model.group_id == group, model.seq > after).order_by(model.seq).limit(limit)
+
+        @Statement
+        def oldest(pool: Str, group: Str, sender: Str, limit: Int, spared: Int) -> Executable:
+            own = old.where(model.sender == sender, model.group_id == group, model.pool == pool)
+            return own.order_by(model.seq).limit(limit).offset(spared)
+
+        @Statement
+        def aged(before: Int, limit: Int) -> Executable:
+            return old.where(model.created_at <= before).order_by(model.created_at).limit(limit)
+
+        @Statement
+        def remove(db: Database, seq: Int) -> Executable:
+            return delete(model).where(db.in_batch(model.seq, seq))
+
+        self._read, self._read_group = read, read_group
+        self._oldest, self._aged, self._remove = oldest, aged, remove
+
+    def append(self, tx: Transaction, settle: Callable[[Transaction], object], **values: Any) -> None:
+        """`settle` calls the method of that name, with the log's caps."""
+        self._rows.add(tx, token=tx.context.new_id(), created_at=tx.now(), **values)
+        tx.commit.last_steps[self._step] = settle
+
+    def catch_up(self, tx: Transaction) -> None:
+        """A unit that reads after it has appended takes its numbers early, so that it sees its own rows."""
+        if settle := tx.commit.last_steps.get(self._step):
+            settle(tx)
+
+    def read(
+        self, tx: Transaction, group: LaneName | None, after: int, limit: int, item: Callable[[L], T]
+    ) -> "LogPage[T]":
+        page = number(after, "after", least=0), number(limit, "limit")
+        self.catch_up(tx)
+        if group is None:
+            found = self._rows.fetch(tx, self._read, *page)
+        else:
+            found = self._rows.fetch(tx, self._read_group, *page, encode_lane(group, "group"))
+        return LogPage(items=list(map(item, found)), cursor=(found and found[-1].seq) or after)
+
+    def settle(self, tx: Transaction, caps_of: Callable[[str], list[Cap]]) -> list[Old]:
+        """Number and count the new rows, and apply the caps of their pools in turn. Returns what was removed."""
+        new, last = self._numbering.give(tx)
+        totals = shares.add(tx, ((row[1:4], row[4]) for row in new), 1, last)
+        capped: dict[Cap, list[str]] = defaultdict(list)
+        for path in totals:
+            parts = split_parts(path)
+            for cap in caps_of(parts[0]):
+                if cap.level == len(parts):
+                    capped[cap].append(path)
+        removed = []
+        for cap in sorted(capped, reverse=True):  # A sender's own excess goes before anyone else's rows.
+            over = [path for path in capped[cap] if _is_past_slack(totals[path], cap)]
+            while old := self._excess(tx, [totals[path] for path in over], cap):
+                totals |= self._delete(tx, old)
+                removed += old
+        return removed
+
+    def ageing(self, max_age: timedelta | None) -> list[Rule]:
+        return [Rule(f"{self._name}.aged", partial(self._age, duration(max_age, "max_age")))] if max_age else []
+
+    def _age(self, max_age: int, tx: Transaction, limit: int) -> int:
+        before = tx.now() - max_age
+        if not tx.rows(self._aged, before, 1):
+            return 0
+        self._numbering.lock(tx)
+        old = list(map(Old._make, tx.rows(self._aged, before, limit)))
+        self._delete(tx, old)
+        return len(old)
+
+    def _excess(self, tx: Transaction, full: list[Share], cap: Cap) -> list[Old]:
+        measure = cap.measure
+        debts: Mapping[Share, int] = {one: debt for one in full if (debt := one.amount(measure) - cap.most) > 0}
+        for _ in range(cap.level, SENDER):
+            debts = shares.pass_down(tx, debts, measure)
+        owed = {tuple(split_parts(share.path)): debt for share, debt in debts.items()}
+        batch = [
+            (*owner, share.rows_in(owed[owner], measure), cap.spared) for owner, share in zip(owed, debts, strict=True)
+        ]
+        chosen = []
+        for row in map(Old._make, sorted(tx.limited_each(self._oldest, batch))):
+            if owed[row.owner] > 0:
+                owed[row.owner] -= 1 if measure == "rows" else row.size
+                chosen.append(row)
+        return chosen
+
+    def _delete(self, tx: Transaction, old: list[Old]) -> dict[str, Share]:
+        tx.send_each(self._remove, [(row.seq,) for row in old])
+        return shares.add(tx, ((row.owner, row.size) for row in old), -1)
+
+
+def _is_past_slack(share: Share, cap: Cap) -> bool:
+    return share.amount(cap.measure) > cap.most + min(cap.most // 100, _MOST_SLACK * share.step(cap.measure))

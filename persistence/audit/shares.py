@@ -1,0 +1,112 @@
+"""Running totals by pool, group and sender, and who gives way when one is over its cap."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from heapq import heapify, heapreplace
+from typing import Any, Literal, NamedTuple
+
+from sqlalchemy import Executable, case, delete, select
+
+from persistence.audit.tables import ShareRow
+from persistence.core.scope import join_parts
+from persistence.core.statements import Int, Statement, Str
+from persistence.core.transaction import Transaction
+from persistence.dialects.base import Database
+
+Measure = Literal["rows", "size"]
+# A pool, a group and a sender.
+Owner = tuple[str, str, str]
+_COLUMNS = ShareRow.path, ShareRow.parent, ShareRow.rows, ShareRow.size, ShareRow.idle
+
+
+class Share(NamedTuple):
+    path: str
+    parent: str
+    rows: int
+    size: int
+    idle: int
+
+    def amount(self, measure: Measure) -> int:
+        return self.rows if measure == "rows" else self.size
+
+    def step(self, measure: Measure) -> int:
+        """What one of its rows counts, on average."""
+        return 1 if measure == "rows" else max(1, self.size // max(1, self.rows))
+
+    def rows_in(self, amount: int, measure: Measure) -> int:
+        return -(-amount // self.step(measure))
+
+
+def add(tx: Transaction, changes: Iterable[tuple[Owner, int]], sign: int, seq: int = 0) -> dict[str, Share]:
+    """Count rows in or out, each given as its owner and size. Returns the shares that changed, by path."""
+    by_owner: dict[Owner, list[int]] = defaultdict(list)
+    for owner, size in changes:
+        by_owner[owner].append(size)
+    totals: dict[str, list[Any]] = {}
+    for owner, sizes in by_owner.items():
+        parent, rows, size = "", sign * len(sizes), sign * sum(sizes)
+        for depth in (1, 2, 3):
+            path = join_parts(owner[:depth])
+            total = totals.setdefault(path, [path, parent, 0, 0])
+            total[2] += rows
+            total[3] += size
+            parent = path
+    shares = {row[0]: Share._make(row) for row in tx.rows_each(_add, list(map(tuple, totals.values())), -seq)}
+    if not all(share.rows for share in shares.values()):
+        tx.change(_delete_empty)
+    return shares
+
+
+def pass_down(tx: Transaction, debts: Mapping[Share, int], measure: Measure) -> dict[Share, int]:
+    """Spread what each share must give up over the largest shares within it. They may cover only a part."""
+    limits = {share.path: share.rows_in(debt, measure) + 1 for share, debt in debts.items()}
+    within: dict[str, list[Share]] = defaultdict(list)
+    for row in tx.limited_each(_LARGEST[measure], list(limits.items())):
+        within[row[1]].append(Share._make(row))
+    passed: dict[Share, int] = {}
+    for share, debt in debts.items():
+        if largest := within[share.path]:
+            # Below the last that was fetched, others may be larger.
+            floor = min(one.amount(measure) for one in largest) if len(largest) == limits[share.path] else 1
+            passed |= _level(largest, debt, floor, measure)
+    return passed
+
+
+def _level(shares: list[Share], debt: int, floor: int, measure: Measure) -> dict[Share, int]:
+    """Take one row after another from whoever has the most."""
+    heap = [(-share.amount(measure), -share.idle, share) for share in shares]
+    heapify(heap)
+    taken: Counter[Share] = Counter()
+    while debt > 0 and -heap[0][0] >= floor:
+        minus_amount, seq, share = heap[0]
+        step = min(share.step(measure), debt)
+        taken[share] += step
+        debt -= share.step(measure)
+        heapreplace(heap, (minus_amount + step, seq, share))
+    return dict(taken)
+
+
+@Statement
+def _add(db: Database, path: Str, parent: Str, rows: Int, size: Int, idle: Int) -> Executable:
+    insert = db.insert_each(ShareRow, {"path": path, "parent": parent, "rows": rows, "size": size, "idle": idle})
+    new = insert.excluded
+    changed = {"rows": ShareRow.rows + new.rows, "size": ShareRow.size + new.size}
+    changed["idle"] = case((new.rows > 0, new.idle), else_=ShareRow.idle)
+    return insert.on_conflict_do_update(index_elements=["path"], set_=changed).returning(*_COLUMNS)
+
+
+@Statement
+def _delete_empty() -> Executable:
+    return delete(ShareRow).where(ShareRow.rows == 0)
+
+
+def _largest(amount: Any) -> Statement:
+    @Statement
+    def largest(parent: Str, limit: Int) -> Executable:
+        within = select(*_COLUMNS).where(ShareRow.parent == parent, amount > 0)
+        return within.order_by(amount.desc(), ShareRow.idle.desc()).limit(limit)
+
+    return largest
+
+
+_LARGEST = {"rows": _largest(ShareRow.rows), "size": _largest(ShareRow.size)}

@@ -1,0 +1,61 @@
+"""What was said in each group, sealed."""
+
+from functools import partial
+
+from persistence.audit import fields
+from persistence.audit.classes import Direction
+from persistence.audit.fair_log import GROUP, POOL, SENDER, Cap, FairLog
+from persistence.audit.policies import TranscriptPolicy
+from persistence.audit.records import LogPage, TranscriptEntry
+from persistence.audit.tables import TRANSCRIPT, TranscriptRow
+from persistence.core import payloads
+from persistence.core.inputs import Id
+from persistence.core.retention import Rule
+from persistence.core.scope import LaneName
+from persistence.core.transaction import Transaction
+from persistence.errors import LimitExceeded
+
+_LOG = FairLog("transcript", TranscriptRow, TRANSCRIPT, size=TranscriptRow.size)
+
+
+class Transcript:
+    def __init__(self, tx: Transaction, policy: TranscriptPolicy) -> None:
+        self._tx = tx
+        self._policy = policy
+
+    def add(
+        self,
+        group: LaneName | None,
+        content: object,
+        *,
+        direction: Direction,
+        sender: Id | None = None,
+        message_id: Id | None = None,
+        kind: Id | None = None,
+    ) -> None:
+        """Add a row, which gets its number at the commit."""
+        row, data = fields.stored(group, direction, sender, message_id, kind), payloads.Encoded(content)
+        if len(data) > min(self._policy.max_group_bytes, self._policy.max_bytes):
+            raise LimitExceeded("The content alone is over the transcript's cap on bytes. Shorten it, or raise that.")
+        _LOG.append(self._tx, partial(_settle, self._policy), **row, pool="transcript", size=len(data), content=data)
+
+    def read(self, group: LaneName | None = None, after: int = 0, limit: int = 200) -> "LogPage[TranscriptEntry]":
+        """The rows after a number, of one group or of the whole log."""
+        return _LOG.read(self._tx, group, after, limit, self._entry)
+
+    def _entry(self, row: TranscriptRow) -> TranscriptEntry:
+        return TranscriptEntry.of(row, **fields.opened(self._tx, TRANSCRIPT, row, "content"))
+
+
+def _settle(policy: TranscriptPolicy, tx: Transaction) -> None:
+    caps = [
+        Cap(SENDER, "rows", policy.max_sender_rows),
+        Cap(GROUP, "rows", policy.max_group_rows),
+        Cap(GROUP, "size", policy.max_group_bytes),
+        Cap(POOL, "size", policy.max_bytes),
+    ]
+    _LOG.settle(tx, lambda _: caps)
+
+
+def transcript_rules(policy: TranscriptPolicy) -> list[Rule]:
+    return _LOG.ageing(policy.max_age)

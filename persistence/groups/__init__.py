@@ -1,0 +1,1 @@
+"""End-to-end encrypted groups: members, admission, discovery, holds and tasks."""

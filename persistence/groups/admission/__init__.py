@@ -1,0 +1,1 @@
+"""Who may come in: invites, join requests and knocks."""

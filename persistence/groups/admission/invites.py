@@ -1,0 +1,115 @@
+"""Invites to a group."""
+
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import Executable, delete, func, select
+
+from persistence.core.clock import duration, instant
+from persistence.core.inputs import Id, identifier, number
+from persistence.core.paging import Page
+from persistence.core.statements import Statement, Str
+from persistence.core.transaction import Transaction
+from persistence.errors import Conflict, StateConflict
+from persistence.groups.admission.records import Invite, InviteStatus, OwnJoin
+from persistence.groups.admission.tables import INVITES, JOIN_REQUESTS, InviteRow, JoinRequestRow
+from persistence.groups.policies import GroupPolicy
+from persistence.groups.tables import lock_group
+from persistence.vault.policies import Category
+from persistence.vault.shelf import Shelf
+
+_OWN_JOINS = Category("gw.own_joins", OwnJoin)
+
+
+class Invites:
+    def __init__(self, tx: Transaction, policy: GroupPolicy) -> None:
+        # On the joiner's side, by the id of the invite that it used.
+        self.own_joins = Shelf(tx, _OWN_JOINS)
+        self._tx = tx
+        self._policy = policy
+
+    def create(
+        self, group: Id, *, expires_at: datetime, max_uses: int = 1, invite_id: Id | None = None, secret: object = None
+    ) -> Invite:
+        tx, end = self._tx, instant(expires_at, "expires_at")
+        name = tx.context.random_id() if invite_id is None else identifier(invite_id, "invite_id")
+        row = INVITES.try_insert(
+            tx,
+            id=name,
+            group_id=lock_group(tx, group).id,
+            max_uses=number(max_uses, "max_uses"),
+            uses=0,
+            revoked=False,
+            created_at=tx.now(),
+            expires_at=end,
+            forget_at=end + duration(self._policy.ledger_ttl, "ledger_ttl"),
+            secret=secret,
+        )
+        if row is None:
+            raise Conflict(f"The invite {name!r} exists already. Choose another id.")
+        return self._record(row)
+
+    def get(self, invite_id: Id) -> Invite:
+        return self._record(self._get(invite_id))
+
+    def secret(self, invite_id: Id) -> Any:
+        return INVITES.open(self._tx, self._get(invite_id), "secret")
+
+    def page(self, group: Id, *, limit: int = 50, cursor: str | None = None) -> Page[Invite]:
+        """By id."""
+        where = [InviteRow.group_id == identifier(group, "group")]
+        return INVITES.page(self._tx, where, ["id"], limit, cursor, self._record)
+
+    def revoke(self, invite_id: Id) -> Invite:
+        """Erase its secret, and let its pending requests lapse. Those being approved can finish."""
+        return self._record(_revoke(self._tx, lock_invite(self._tx, invite_id)))
+
+    def count_ledger(self, invite_id: Id) -> int:
+        """How many of its requests are remembered, without those that are approved or being approved."""
+        return int(self._tx.value(_count_unapproved, identifier(invite_id, "invite_id")))
+
+    def drop_ledger(self, invite_id: Id) -> int:
+        """Forget the requests of a revoked or expired invite, but for those being approved. Returns how many."""
+        row = lock_invite(self._tx, invite_id)
+        if (status := status_of(row, self._tx.now())) not in ("revoked", "expired"):
+            raise StateConflict(f"The invite is {status}, so a replay could still get in. Revoke it first.")
+        _revoke(self._tx, row)  # Or a clock that steps back would open it again, with no ledger.
+        return self._tx.change(_drop_ledger, row.id)
+
+    def _get(self, invite_id: Id) -> InviteRow:
+        return INVITES.get(self._tx, id=identifier(invite_id, "invite_id"))
+
+    def _record(self, row: InviteRow) -> Invite:
+        return Invite.of(row, group=row.group_id, status=status_of(row, self._tx.now()))
+
+
+def lock_invite(tx: Transaction, invite_id: Id) -> InviteRow:
+    return INVITES.get(tx, "exclusive", id=identifier(invite_id, "invite_id"))
+
+
+def status_of(row: InviteRow, now: int) -> InviteStatus:
+    if row.revoked or row.expires_at <= now:
+        return "revoked" if row.revoked else "expired"
+    return "open" if row.uses < row.max_uses else "used_up"
+
+
+def revoke_all(tx: Transaction, group: str) -> None:
+    for row in INVITES.all(tx, "exclusive", group_id=group):
+        _revoke(tx, row)
+
+
+def _revoke(tx: Transaction, row: InviteRow) -> InviteRow:
+    for request in JOIN_REQUESTS.all(tx, "exclusive", gate=row.id, state="pending"):
+        JOIN_REQUESTS.update(tx, request, state="lapsed", body=None)
+    return INVITES.update(tx, row, revoked=True, secret=None)
+
+
+@Statement
+def _count_unapproved(invite: Str) -> Executable:
+    own = select(func.count()).where(JoinRequestRow.gate == invite)
+    return own.where(JoinRequestRow.state.not_in(("approving", "approved")))
+
+
+@Statement
+def _drop_ledger(invite: Str) -> Executable:
+    return delete(JoinRequestRow).where(JoinRequestRow.gate == invite, JoinRequestRow.state != "approving")

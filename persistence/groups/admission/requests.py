@@ -1,0 +1,167 @@
+"""What join requests and knocks have in common: arriving once, caps, one decision, and the replay ledger."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from functools import cache
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from sqlalchemy import Executable, func, select
+
+from persistence.core.clock import duration, optional_instant
+from persistence.core.inputs import Id, choice, identifier
+from persistence.core.paging import Page
+from persistence.core.rows import Rows
+from persistence.core.statements import Int, Statement, Str
+from persistence.core.states import Move, StateMachine
+from persistence.core.transaction import Transaction
+from persistence.errors import Conflict, LimitExceeded, OwnershipConflict, StateConflict
+from persistence.groups.admission.records import Arrival, Request, RequestState
+from persistence.groups.admission.tables import OPEN, RequestRow
+from persistence.groups.lapsing import in_any, shown_state, state_is
+from persistence.groups.policies import GroupPolicy
+
+Q = TypeVar("Q", bound=RequestRow)
+R = TypeVar("R", bound=Request)
+
+MOVES = StateMachine(
+    "request",
+    {
+        "begin approving": Move("pending", to="approving"),
+        "approve": Move("approving", to="approved"),
+        "release": Move("approving", to="pending"),
+        "reject": Move("pending", to="rejected"),
+    },
+)
+
+
+class Gate(NamedTuple):
+    """The terms of a locked invite or door. `closed` says why it takes nothing, if so."""
+
+    closed: str | None
+    expires_at: int
+    lapse_at: int
+    cap: int | None
+    identity_cap: int | None
+
+
+class Requests(ABC, Generic[Q, R]):
+    _model: ClassVar[Any]
+    _gate_name: ClassVar[str]
+    # The sealed columns, which go when it has ended.
+    _private: ClassVar[Sequence[str]]
+    _rows: Rows[Q]
+
+    def __init__(self, tx: Transaction, policy: GroupPolicy) -> None:
+        self._tx = tx
+        self._policy = policy
+
+    def get(self, request_id: Id) -> R:
+        return self._record(self._rows.get(self._tx, id=identifier(request_id, "The id")))
+
+    def find(self, request_id: Id) -> R | None:
+        """Whatever became of it, for as long as the ledger remembers."""
+        row = self._rows.find(self._tx, id=identifier(request_id, "The id"))
+        return None if row is None else self._record(row)
+
+    def by_key_package(self, key_package: Id) -> R | None:
+        """The newest that came with this key package."""
+        found = self._page([self._model.key_package == identifier(key_package, "key_package")], 1, None, False)
+        return next(iter(found.items), None)
+
+    def reject(self, request_id: Id) -> R:
+        return self._record(self._move(self._lock(request_id), "reject"))
+
+    @abstractmethod
+    def _lock_gate(self, gate: str) -> Gate: ...
+
+    @abstractmethod
+    def _record(self, row: Q) -> R: ...
+
+    def _list(self, gate: Id | None, state: RequestState, limit: int, cursor: str | None) -> "Page[R]":
+        where = [state_is(self._model, choice(state, "state", RequestState), self._tx.now())]
+        if gate is not None:
+            where.append(self._model.gate == identifier(gate, self._gate_name))
+        return self._page(where, limit, cursor, True)
+
+    def _page(self, where: list[Any], limit: int, cursor: str | None, oldest_first: bool) -> "Page[R]":
+        return self._rows.page(self._tx, where, ["seq"], limit, cursor, self._record, oldest_first)
+
+    def _arrive(
+        self,
+        gate: Id,
+        request_id: Id,
+        identity: Id,
+        key_package: Id,
+        forget_at: datetime | None,
+        private: dict[str, object] | None,
+    ) -> Arrival:
+        """Without its private parts, it is only remembered as rejected."""
+        tx, rows, now = self._tx, self._rows, self._tx.now()
+        name, until = identifier(request_id, "The id"), optional_instant(forget_at, "forget_at")
+        whose = {"gate": identifier(gate, self._gate_name), "identity": identifier(identity, "identity")}
+        whose["key_package"] = identifier(key_package, "key_package")
+        tx.lock(rows.subject)  # An identity's cap spans gates, and so has no row to lock.
+        if known := rows.find(tx, id=name):
+            if rows.differs(tx, known, whose):
+                raise OwnershipConflict(f"The {rows.subject} {name!r} came from someone else or another way. Drop it.")
+            return Arrival.of(known, created=False, state=shown_state(known, now))
+        terms = self._lock_gate(whose["gate"])
+        if private is not None:
+            self._admit(terms, now, **whose)
+        if until is None:  # A replay could get in for as long as the gate is open.
+            until = max(terms.expires_at, now + duration(self._policy.ledger_ttl, "ledger_ttl"))
+        times = {"created_at": now, "expires_at": terms.lapse_at, "forget_at": until}
+        state = "rejected" if private is None else "pending"
+        return Arrival.of(rows.insert(tx, id=name, **whose, state=state, **times, **private or {}), created=True)
+
+    def _admit(self, terms: Gate, now: int, gate: str, identity: str, key_package: str) -> None:
+        tx, subject = self._tx, self._rows.subject
+        if terms.closed:
+            raise StateConflict(f"The {self._gate_name} is {terms.closed}, and takes no {subject}. Refuse it.")
+        for column, value, cap in (("gate", gate, terms.cap), ("identity", identity, terms.identity_cap)):
+            if cap and tx.value(_counting(self._model, column), value, now) >= cap:
+                whose = self._gate_name if column == "gate" else column
+                raise LimitExceeded(f"The {whose} has {cap:,} open {subject}s, which is its cap. Decide some first.")
+        for other in self._rows.fetch(tx, _locking_open(self._model), key_package):
+            if shown_state(other, now) != "lapsed":
+                raise Conflict(f"That key package is in the open {subject} {other.id!r}. Decide that one first.")
+            self._rows.update(tx, other, state="lapsed", **dict.fromkeys(self._private))
+
+    def _lock(self, request_id: Id) -> Q:
+        return self._rows.get(self._tx, "exclusive", id=identifier(request_id, "The id"))
+
+    def _check(self, row: Q, verb: str) -> None:
+        MOVES.check(verb, shown_state(row, self._tx.now()))
+
+    def _move(self, row: Q, verb: str, **values: object) -> Q:
+        self._check(row, verb)
+        erased = {} if MOVES.moves[verb].to in OPEN else dict.fromkeys(self._private)
+        return MOVES.move(self._tx, self._rows, row, verb, **erased, **values)
+
+    def _shown(self, row: Q, *private: str) -> dict[str, Any]:
+        """The state, and these sealed columns."""
+        state = shown_state(row, self._tx.now())
+        opened = {name: self._rows.try_open(self._tx, row, name) if state in OPEN else None for name in private}
+        return {"state": state, **opened}
+
+    def _after(self, wait: timedelta) -> int:
+        return self._tx.now() + duration(wait, "The time to wait")
+
+
+@cache
+def _counting(model: Any, column: str) -> Statement:
+    def count(value: Str, now: Int) -> Executable:
+        waiting = (model.state == "approving") | (model.expires_at > now)
+        return select(func.count()).where(getattr(model, column) == value, model.state.in_(OPEN), waiting)
+
+    return Statement(count)
+
+
+@cache
+def _locking_open(model: Any) -> Statement:
+    def lock(key_package: Str) -> Executable:
+        found = select(model.__table__).where(model.key_package == key_package, in_any(model, OPEN))
+        return found.with_for_update(key_share=True)
+
+    return Statement(lock)

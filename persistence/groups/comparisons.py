@@ -1,0 +1,113 @@
+"""The state of comparing codes with peers, by commitment and reveal."""
+
+from typing import Any
+
+from sqlalchemy import Executable, select
+
+from persistence.core import payloads
+from persistence.core.inputs import LARGEST_NUMBER, Id, identifier, number, optional_identifier
+from persistence.core.paging import Page
+from persistence.core.statements import Statement
+from persistence.core.transaction import Transaction
+from persistence.errors import Conflict
+from persistence.groups.records import Commitment, Dropped, Warnings
+from persistence.groups.tables import ANSWERS, COMMITMENTS, GROUPS, AnswerRow, CommitmentRow, known_group, lock_group
+from persistence.messaging.outbox import Outbox
+from persistence.vault.policies import Category
+from persistence.vault.shelf import Shelf
+
+_WARNINGS = Category("gw.warnings", Warnings)
+_COMMITTERS = 16
+
+
+class Comparisons:
+    def __init__(self, tx: Transaction, outbox: Outbox) -> None:
+        self._tx = tx
+        self._outbox = outbox
+        self._warnings = Shelf(tx, _WARNINGS)
+
+    def answer(self, group: Id, epoch: int, peer: Id, commitment_id: Id, answer: object = None) -> bool:
+        """Note that a peer's commitment is answered. Returns False if it was already, and keeps the first answer."""
+        name = identifier(commitment_id, "commitment_id")
+        return bool(ANSWERS.try_insert(self._tx, **self._lock(group, epoch, peer), commitment_id=name, answer=answer))
+
+    def answered(
+        self, group: Id, epoch: int, *, peer: Id | None = None, limit: int = 100, cursor: str | None = None
+    ) -> Page[Commitment]:
+        tx = self._tx
+        where = [AnswerRow.group_id == known_group(tx, group).id, AnswerRow.epoch == number(epoch, "epoch", least=0)]
+        if peer is not None:
+            where.append(AnswerRow.peer == identifier(peer, "peer"))
+
+        def record(row: AnswerRow) -> Commitment:
+            return Commitment.of(row, answer=ANSWERS.try_open(tx, row, "answer"))
+
+        return ANSWERS.page(tx, where, ["peer", "commitment_id"], limit, cursor, record)
+
+    def commit(self, group: Id, epoch: int, peer: Id, secret: object, *, message_id: Id | None = None) -> None:
+        """Keep the secret of an own commitment. `message_id` is the outbox message that carries the commitment."""
+        values = {"message_id": optional_identifier(message_id, "message_id"), "secret": payloads.Encoded(secret)}
+        if not COMMITMENTS.try_insert(self._tx, **self._lock(group, epoch, peer), **values):
+            raise Conflict("This peer has a commitment of ours for this epoch already. Reveal that one.")
+
+    def reveal(self, group: Id, epoch: int, peer: Id) -> Any:
+        """Return the secret and erase it, so that it is revealed once."""
+        key = self._lock(group, epoch, peer)
+        secret = COMMITMENTS.open(self._tx, COMMITMENTS.get(self._tx, **key), "secret")
+        COMMITMENTS.delete(self._tx, **key)
+        return secret
+
+    def drop_unrevealed(self) -> Dropped:
+        """At startup, before any claim: drop every own commitment, and cancel its message."""
+        tx = self._tx
+        groups = [name for (name,) in sorted(tx.rows(_committed_groups)) if GROUPS.find(tx, "exclusive", id=name)]
+        return _drop(tx, self._outbox, [row for name in groups for row in COMMITMENTS.all(tx, group_id=name)])
+
+    def forget(self, group: Id, *, before_epoch: int) -> None:
+        """Remove the commitments of older epochs, answered and own."""
+        tx, first = self._tx, number(before_epoch, "before_epoch", least=0)
+        _forget(tx, self._outbox, lock_group(tx, group).id, first)
+
+    def warn(self, group: Id, peer: Id, committer: Id) -> Warnings:
+        """Count a warning about a peer, and note whose commit caused it."""
+        name = identifier(committer, "committer")
+
+        def counted(old: Warnings | None) -> Warnings:
+            old = old or Warnings()
+            return Warnings(count=old.count + 1, committers=(*old.committers, name)[-_COMMITTERS:])
+
+        return self._warnings.merge((lock_group(self._tx, group).id, identifier(peer, "peer")), counted)
+
+    def warnings(self, group: Id, peer: Id) -> Warnings:
+        return self._warnings.get((identifier(group, "group"), identifier(peer, "peer"))) or Warnings()
+
+    def reset_warnings(self, group: Id, peer: Id) -> None:
+        self._warnings.delete((lock_group(self._tx, group).id, identifier(peer, "peer")))
+
+    def _lock(self, group: Id, epoch: int, peer: Id) -> dict[str, Any]:
+        key = {"epoch": number(epoch, "epoch", least=0), "peer": identifier(peer, "peer")}
+        return {"group_id": lock_group(self._tx, group).id, **key}
+
+
+def clear(tx: Transaction, outbox: Outbox, group: str) -> None:
+    Shelf(tx, _WARNINGS).clear(group)
+    _forget(tx, outbox, group, LARGEST_NUMBER + 1)
+
+
+def _forget(tx: Transaction, outbox: Outbox, group: str, before_epoch: int) -> None:
+    ANSWERS.delete_below(tx, "epoch", before_epoch, group_id=group)
+    _drop(tx, outbox, [row for row in COMMITMENTS.all(tx, group_id=group) if row.epoch < before_epoch])
+
+
+def _drop(tx: Transaction, outbox: Outbox, rows: list[CommitmentRow]) -> Dropped:
+    in_flight = []
+    for row in rows:
+        COMMITMENTS.delete(tx, group_id=row.group_id, epoch=row.epoch, peer=row.peer)
+        if row.message_id is not None and not outbox.withdraw(row.message_id):
+            in_flight.append(row.message_id)
+    return Dropped(commitments=len(rows), in_flight=in_flight)
+
+
+@Statement
+def _committed_groups() -> Executable:
+    return select(CommitmentRow.group_id).distinct()

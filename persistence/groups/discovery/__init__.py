@@ -1,0 +1,1 @@
+"""Finding and being found: listings, doors, and knocks on the doors of others."""

@@ -1,0 +1,43 @@
+"""Whose turn it is to speak, and the writes that decide it."""
+
+from persistence.core.inputs import Id, identifier, number, optional_identifier
+from persistence.core.paging import Page
+from persistence.core.transaction import Transaction
+from persistence.errors import Conflict
+from persistence.groups.records import FloorWrite
+from persistence.groups.tables import FLOOR_WRITES, GROUPS, FloorWriteRow, known_group, lock_group
+
+
+class Floor:
+    def __init__(self, tx: Transaction) -> None:
+        self._tx = tx
+
+    def holder(self, group: Id) -> str | None:
+        return known_group(self._tx, group).floor_holder
+
+    def set_holder(self, group: Id, holder: Id | None) -> None:
+        GROUPS.update(self._tx, lock_group(self._tx, group), floor_holder=optional_identifier(holder, "holder"))
+
+    def write(self, group: Id, value: object, *, epoch: int, counter: int, sender: Id, instance: Id) -> None:
+        """A repeat raises `Conflict`. The group stays locked, so the holder can be worked out from `writes`."""
+        key = {
+            "epoch": number(epoch, "epoch", least=0),
+            "counter": number(counter, "counter", least=0),
+            "sender": identifier(sender, "sender"),
+            "instance": identifier(instance, "instance"),
+        }
+        if not FLOOR_WRITES.try_insert(self._tx, group_id=lock_group(self._tx, group).id, **key, value=value):
+            raise Conflict("The floor has a write with this epoch, counter, sender and instance. Ignore the repeat.")
+
+    def writes(self, group: Id, *, limit: int = 100, cursor: str | None = None) -> Page[FloorWrite]:
+        """By epoch, counter, sender and instance."""
+        where = [FloorWriteRow.group_id == known_group(self._tx, group).id]
+        order = ["epoch", "counter", "sender", "instance"]
+        return FLOOR_WRITES.page(self._tx, where, order, limit, cursor, self._record, oldest_first=True)
+
+    def forget(self, group: Id, *, before_epoch: int) -> None:
+        first = number(before_epoch, "before_epoch", least=0)
+        FLOOR_WRITES.delete_below(self._tx, "epoch", first, group_id=lock_group(self._tx, group).id)
+
+    def _record(self, row: FloorWriteRow) -> FloorWrite:
+        return FloorWrite.of(row, value=FLOOR_WRITES.try_open(self._tx, row, "value"))

@@ -1,0 +1,150 @@
+"""A group's own fields, and its end."""
+
+from persistence.core.counters import Counters
+from persistence.core.inputs import Id, checked, flag, identifier, number, optional_identifier
+from persistence.core.paging import Page
+from persistence.core.revisions import check_revision, required, revise
+from persistence.core.transaction import Transaction
+from persistence.errors import Conflict, StateConflict
+from persistence.groups import comparisons, hops, tasks
+from persistence.groups.admission import invites
+from persistence.groups.discovery.seen import SeenListings
+from persistence.groups.holds import Holds
+from persistence.groups.policies import GroupPolicy
+from persistence.groups.records import Group, GroupSettings
+from persistence.groups.tables import FLOOR_WRITES, GROUPS, MEMBERS, GroupRow, known_group, lock_group
+from persistence.messaging.events import Events
+from persistence.messaging.outbox import Outbox
+from persistence.sealing.redaction import error_text
+
+# The highest revision of any deleted group. A new one starts above it, so none starts over.
+_RETIRED = Counters("group revision")
+
+
+class Groups:
+    def __init__(self, tx: Transaction, policy: GroupPolicy, events: Events, outbox: Outbox, holds: Holds) -> None:
+        self._tx = tx
+        self._policy = policy
+        self._events = events
+        self._outbox = outbox
+        self._holds = holds
+
+    def create(
+        self,
+        group: Id,
+        settings: GroupSettings | None = None,
+        *,
+        status: Id = "active",
+        origin: Id | None = None,
+        epoch: int = 0,
+        hidden: bool = False,
+    ) -> Group:
+        tx, name, hide = self._tx, identifier(group, "group"), flag(hidden, "hidden")
+        row = GROUPS.try_insert(
+            tx,
+            id=name,
+            revision=1,
+            status=identifier(status, "status"),
+            origin=optional_identifier(origin, "origin"),
+            epoch=number(epoch, "epoch", least=0),
+            messages_since_commit=0,
+            created_at=tx.now(),
+            settings=GroupSettings() if settings is None else _settings(settings),
+        )
+        if row is None:
+            raise Conflict(f"The group {name!r} exists already. Use it, or delete it first.")
+        if retired := _RETIRED.get(tx, "groups"):  # Read after the insert, which waits for a deletion.
+            row = GROUPS.update(tx, row, revision=retired + 1)
+        if hide:
+            self._events.hide(name)
+        return self._record(row)
+
+    def get(self, group: Id) -> Group:
+        return self._record(known_group(self._tx, group))
+
+    def find(self, group: Id) -> Group | None:
+        row = GROUPS.find(self._tx, id=identifier(group, "group"))
+        return None if row is None else self._record(row)
+
+    def page(self, *, status: Id | None = None, limit: int = 50, cursor: str | None = None) -> Page[Group]:
+        """By id."""
+        where = [] if status is None else [GroupRow.status == identifier(status, "status")]
+        return GROUPS.page(self._tx, where, ["id"], limit, cursor, self._record)
+
+    def set_settings(self, group: Id, settings: GroupSettings, *, expected_revision: int) -> Group:
+        values, row = {"settings": _settings(settings)}, lock_group(self._tx, group)
+        check_revision("The group", required(expected_revision), row.revision)
+        return self._record(revise(self._tx, GROUPS, row, values))
+
+    def set_status(self, group: Id, status: Id) -> Group:
+        return self._update(lock_group(self._tx, group), status=identifier(status, "status"))
+
+    def advance(self, group: Id, epoch: int, *, own_commit: bool = False) -> Group:
+        """Move to an epoch. An own commit notes its time, and starts the count of messages anew."""
+        new, row = number(epoch, "epoch", least=0), lock_group(self._tx, group)
+        if new < row.epoch:
+            raise StateConflict(f"The group is at epoch {row.epoch}, and cannot go back to {new}. Read it again.")
+        if flag(own_commit, "own_commit") and new > row.epoch:
+            return self._update(row, epoch=new, committed_at=self._tx.now(), messages_since_commit=0)
+        return self._update(row, epoch=new)
+
+    def count_message(self, group: Id) -> int:
+        """Returns the number of messages since the last own commit, this one included."""
+        row = lock_group(self._tx, group)
+        return GROUPS.update(self._tx, row, messages_since_commit=row.messages_since_commit + 1).messages_since_commit
+
+    def mark_out_of_sync(self, group: Id, reason: str | BaseException) -> Group:
+        return self._update(lock_group(self._tx, group), out_of_sync_reason=error_text(reason))
+
+    def mark_in_sync(self, group: Id) -> Group:
+        return self._update(lock_group(self._tx, group), out_of_sync_reason=None)
+
+    def set_hidden(self, group: Id, hidden: bool) -> Group:
+        """The agent sees none of a hidden group's events until it is revealed."""
+        row = lock_group(self._tx, group)
+        (self._events.hide if flag(hidden, "hidden") else self._events.reveal)(row.id)
+        return self._record(row)
+
+    def clear(self, group: Id) -> int:
+        """Remove all that hangs on the group, and return how many held messages were dropped. The logs stay."""
+        tx, row = self._tx, lock_group(self._tx, group)
+        for rows in (MEMBERS, FLOOR_WRITES):
+            rows.delete(tx, group_id=row.id)
+        GROUPS.update(tx, row, floor_holder=None)
+        SeenListings(tx, self._policy).set_peer(row.id, None)
+        tasks.clear(tx, self._policy, row.id)
+        hops.shelf(tx, self._policy).clear(row.id)
+        comparisons.clear(tx, self._outbox, row.id)
+        return self._holds.clear(row.id)
+
+    def delete(self, group: Id) -> int:
+        """Clear the group, revoke its invites and remove it. Its withheld events stay hidden from the agent."""
+        tx, row = self._tx, lock_group(self._tx, group)
+        invites.revoke_all(tx, row.id)
+        dropped = self.clear(row.id)
+        GROUPS.delete(tx, id=row.id)
+        _RETIRED.raise_to(tx, "groups", row.revision)
+        if self._events.is_hidden(row.id):
+            self._events.reveal(row.id, withheld=False)
+        return dropped
+
+    def _update(self, row: GroupRow, **values: object) -> Group:
+        return self._record(GROUPS.update(self._tx, row, **values))
+
+    def _record(self, row: GroupRow) -> Group:
+        tx, settings = self._tx, None
+        if (stored := GROUPS.try_open(tx, row, "settings")) is not None:
+            settings = GroupSettings(**stored)
+        return Group.of(
+            row,
+            settings=settings,
+            out_of_sync=row.out_of_sync_reason is not None,
+            out_of_sync_reason=GROUPS.try_open(tx, row, "out_of_sync_reason"),
+            hidden=self._events.is_hidden(row.id),
+        )
+
+
+def _settings(settings: GroupSettings) -> dict[str, object]:
+    """As plain values, since a model would turn what is no JSON into some without a word."""
+    given = checked(settings, GroupSettings, "settings")
+    return {**vars(given), "pinned_consumers": list(given.pinned_consumers)}

@@ -1,0 +1,279 @@
+"""Messages that wait for a human's approval, and decisions that cover a whole task."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any, NotRequired, TypedDict, Unpack
+
+from sqlalchemy import Executable
+
+from persistence.audit.audit import Audit
+from persistence.core import payloads
+from persistence.core.clock import duration
+from persistence.core.inputs import Id, choice, identifier, number, optional_identifier
+from persistence.core.paging import Page
+from persistence.core.scope import LaneName
+from persistence.core.statements import Int, Statement
+from persistence.core.states import Move, StateMachine
+from persistence.core.transaction import Transaction
+from persistence.errors import NotFound, StateConflict
+from persistence.groups.hold_caps import check_caps
+from persistence.groups.lapsing import shown_state, state_is
+from persistence.groups.policies import GroupPolicy
+from persistence.groups.records import GrantState, Hold, HoldState, TaskGrant
+from persistence.groups.tables import GRANTS, HOLDS, GrantRow, GroupRow, HoldRow, lock_group
+from persistence.messaging.inbox import Inbox
+from persistence.messaging.outbox import Outbox
+from persistence.messaging.queue import Queue
+from persistence.messaging.records import DEFAULT_CONSUMER, Receipt
+
+MOVES = StateMachine(
+    "hold",
+    {
+        "approve": Move("pending", to="approved"),
+        "reject": Move("pending", to="rejected"),
+        "cancel": Move("pending", to="cancelled"),
+        "expire": Move("pending", to="expired"),
+    },
+)
+GRANT_MOVES = StateMachine(
+    "task", {"approve": Move("pending", to="approved"), "reject": Move("pending", to="rejected")}
+)
+_VERBS = {move.to: verb for verb, move in MOVES.moves.items()}
+
+
+class About(TypedDict):
+    """Whose a held message is.
+
+    task: one decision can cover all messages of this identity that name it.
+    preview: what the human is shown, if not the payload.
+    ttl: how long it waits, instead of the policy's `hold_ttl`.
+    """
+
+    identity: Id
+    instance: NotRequired[Id | None]
+    task: NotRequired[Id | None]
+    kind: NotRequired[Id | None]
+    preview: NotRequired[object]
+    ttl: NotRequired[timedelta | None]
+
+
+class Holds:
+    def __init__(self, tx: Transaction, policy: GroupPolicy, inbox: Inbox, outbox: Outbox, audit: Audit) -> None:
+        """The queues must not let a held message expire by themselves."""
+        self._tx = tx
+        self._policy = policy
+        self._inbox = inbox
+        self._outbox = outbox
+        self._audit = audit
+
+    def receive(
+        self,
+        group: Id,
+        lane: LaneName,
+        payload: object,
+        key: Id | None = None,
+        *,
+        consumer: Id | Iterable[Id] = DEFAULT_CONSUMER,
+        addressed: bool = False,
+        **about: Unpack[About],
+    ) -> Receipt:
+        """Put a message into the inbox as held, with the identity as its sender. Its id is also the hold's."""
+        put = partial(self._inbox.receive, lane, payload, key, consumer=consumer, addressed=addressed, held=True)
+        return self._hold(group, "in", lambda identity: put(sender=identity), payload, key, **about)
+
+    def send(
+        self,
+        group: Id,
+        lane: LaneName,
+        payload: object,
+        key: Id | None = None,
+        *,
+        consumer: Id = DEFAULT_CONSUMER,
+        at_most_once: bool = False,
+        **about: Unpack[About],
+    ) -> Receipt:
+        """Put a message into the outbox as held."""
+        put = partial(self._outbox.enqueue, lane, payload, key, consumer=consumer, at_most_once=at_most_once, held=True)
+        return self._hold(group, "out", lambda _: put(), payload, key, **about)
+
+    def approve(self, hold_id: Id, *, reason: str | None = None) -> Hold:
+        """Let the message join its lane's tail."""
+        return self._decide(hold_id, "approve", reason)
+
+    def reject(self, hold_id: Id, *, reason: str | None = None) -> Hold:
+        return self._decide(hold_id, "reject", reason)
+
+    def cancel(self, hold_id: Id, *, reason: str | None = None) -> Hold:
+        """Its author takes it back."""
+        return self._decide(hold_id, "cancel", reason)
+
+    def approve_task(self, group: Id, sender: Id, task: Id, *, reason: str | None = None) -> list[Hold]:
+        """Approve the task's held messages, in order, and its later ones. Returns the former."""
+        return self._decide_task(group, sender, task, "approve", reason)
+
+    def reject_task(self, group: Id, sender: Id, task: Id, *, reason: str | None = None) -> list[Hold]:
+        return self._decide_task(group, sender, task, "reject", reason)
+
+    def get(self, hold_id: Id) -> Hold:
+        return self._record(HOLDS.get(self._tx, id=identifier(hold_id, "hold_id")))
+
+    def page(
+        self, group: Id | None = None, *, state: HoldState = "pending", limit: int = 50, cursor: str | None = None
+    ) -> Page[Hold]:
+        """Oldest first."""
+        where = [state_is(HoldRow, choice(state, "state", HoldState), self._tx.now(), "expired")]
+        if group is not None:
+            where.append(HoldRow.group_id == identifier(group, "group"))
+        return HOLDS.page(self._tx, where, ["seq"], limit, cursor, self._record, oldest_first=True)
+
+    def grant(self, group: Id, sender: Id, task: Id) -> TaskGrant | None:
+        row = GRANTS.find(self._tx, **_task(identifier(group, "group"), sender, task))
+        return None if row is None else _grant(row)
+
+    def grants(
+        self, group: Id, *, state: GrantState = "pending", limit: int = 50, cursor: str | None = None
+    ) -> Page[TaskGrant]:
+        """By sender and task."""
+        where = [GrantRow.group_id == identifier(group, "group"), GrantRow.state == choice(state, "state", GrantState)]
+        return GRANTS.page(self._tx, where, ["sender", "task"], limit, cursor, _grant)
+
+    def expire_due(self, limit: int = 1000) -> int:
+        """What `maintain` does. Returns how many holds expired."""
+        due = HOLDS.fetch(self._tx, _due, self._tx.now(), number(limit, "limit"))
+        for stale in due:  # Read before its group was locked.
+            if (row := HOLDS.find(self._tx, id=stale.id)) and row.state == "pending":
+                self._settle(row, "expire")
+        return len(due)
+
+    def clear(self, group: Id) -> int:
+        """Drop a group's held messages, and forget its holds and grants, without a row in the audit log."""
+        tx, name = self._tx, lock_group(self._tx, group).id
+        pending = HOLDS.all(tx, group_id=name, state="pending")
+        for row in pending:
+            self._queue(row).withdraw(row.id)
+        HOLDS.delete(tx, group_id=name)
+        GRANTS.delete(tx, group_id=name)
+        return len(pending)
+
+    def _hold(
+        self,
+        group: Id,
+        direction: str,
+        put: Callable[[str], Receipt],
+        payload: object,
+        key: Id | None,
+        /,
+        *,
+        identity: Id,
+        instance: Id | None = None,
+        task: Id | None = None,
+        kind: Id | None = None,
+        preview: object = None,
+        ttl: timedelta | None = None,
+    ) -> Receipt:
+        tx, now, sender = self._tx, self._tx.now(), identifier(identity, "identity")
+        content = payloads.Encoded(payload)
+        shown = content if preview is None else payloads.Encoded(preview)
+        ids = {"instance": instance, "task": task, "kind": kind, "key": key}
+        values: dict[str, Any] = {name: optional_identifier(value, name) for name, value in ids.items()}
+        values |= {"direction": direction, "identity": sender, "size": max(len(content), len(shown)), "preview": shown}
+        values |= {"created_at": now, "expires_at": now + duration(ttl or self._policy.hold_ttl, "ttl")}
+        with tx.savepoint():
+            name = lock_group(tx, group).id
+            if not (receipt := put(sender)).created:
+                return receipt
+            row = HOLDS.try_insert(tx, id=receipt.id, group_id=name, state="pending", **values)
+            if row is None:  # A redelivery that names a new consumer, whose copy shares the original's fate.
+                row = HOLDS.get(tx, id=receipt.id)
+                if row.state != "pending":
+                    self._carry_out(row, _VERBS[row.state])
+            elif task is None or (grant := self._lock_grant(name, sender, task)).state == "pending":
+                check_caps(tx, self._policy, row, now)
+                self._log(row, "hold")
+            else:
+                row = self._settle(row, _VERBS[grant.state], "The decision on its task")
+        if row.state == "pending":
+            return receipt
+        return Receipt(id=row.id, created=True, state="queued" if row.state == "approved" else "dropped")
+
+    def _decide(self, hold_id: Id, verb: str, reason: str | None) -> Hold:
+        tx, name = self._tx, identifier(hold_id, "hold_id")
+        lock_group(tx, HOLDS.get(tx, id=name).group_id)
+        row = HOLDS.get(tx, id=name)
+        MOVES.check(verb, shown_state(row, tx.now(), "expired"))
+        with tx.savepoint():
+            decided = self._settle(row, verb, reason, by_human=verb != "cancel")
+            if decided.state != MOVES.moves[verb].to:
+                raise StateConflict("The message has left its queue by another way. Cancel the hold.")
+        return self._record(decided)
+
+    def _decide_task(self, group: Id, sender: Id, task: Id, verb: str, reason: str | None) -> list[Hold]:
+        tx, now = self._tx, self._tx.now()
+        with tx.savepoint():
+            grant = self._lock_grant(lock_group(tx, group).id, sender, task)
+            GRANT_MOVES.move(tx, GRANTS, grant, verb, forget_at=self._forget_at())
+            about: dict[str, Any] = {
+                "direction": "local",
+                "sender": grant.sender,
+                "message_id": grant.task,
+                "kind": "task",
+            }
+            self._audit.add(grant.group_id, **about, decision=verb, reason=reason, by_human=True)
+            waiting = HOLDS.all(tx, group_id=grant.group_id, state="pending", identity=grant.sender, task=grant.task)
+            decided = [
+                self._settle(row, verb, reason, by_human=True) if row.expires_at > now else self._settle(row, "expire")
+                for row in waiting
+            ]
+        return list(map(self._record, decided))
+
+    def _lock_grant(self, group: str, sender: Id, task: Id) -> GrantRow:
+        return GRANTS.ensure(self._tx, _task(group, sender, task), state="pending")
+
+    def _settle(self, row: HoldRow, verb: str, reason: str | None = None, by_human: bool = False) -> HoldRow:
+        """An approval of a message that is no longer there becomes a cancellation."""
+        if not self._carry_out(row, verb):
+            verb, reason, by_human = "cancel", "The message had left its queue", False
+        self._log(row, verb, reason, by_human)
+        return MOVES.move(self._tx, HOLDS, row, verb, preview=None, forget_at=self._forget_at())
+
+    def _carry_out(self, row: HoldRow, verb: str) -> bool:
+        if verb != "approve":
+            self._queue(row).withdraw(row.id)
+            return True
+        with suppress(NotFound, StateConflict):
+            self._queue(row).approve(row.id)
+            return True
+        return False
+
+    def _log(self, row: HoldRow, decision: str, reason: str | None = None, by_human: bool = False) -> None:
+        about: dict[str, Any] = {"direction": row.direction, "sender": row.identity, "kind": row.kind, "size": row.size}
+        self._audit.add(
+            row.group_id, **about, message_id=row.key or row.id, decision=decision, reason=reason, by_human=by_human
+        )
+
+    def _queue(self, row: HoldRow) -> Queue:
+        return self._inbox if row.direction == "in" else self._outbox
+
+    def _forget_at(self) -> int:
+        return self._tx.now() + duration(self._policy.task_ttl, "task_ttl")
+
+    def _record(self, row: HoldRow) -> Hold:
+        state = shown_state(row, self._tx.now(), "expired")
+        preview = HOLDS.try_open(self._tx, row, "preview") if state == "pending" else None
+        return Hold.of(row, group=row.group_id, state=state, preview=preview)
+
+
+def _task(group: str, sender: Id, task: Id) -> dict[str, str]:
+    return {"group_id": group, "sender": identifier(sender, "sender"), "task": identifier(task, "task")}
+
+
+def _grant(row: GrantRow) -> TaskGrant:
+    return TaskGrant.of(row, group=row.group_id)
+
+
+@Statement
+def _due(now: Int, limit: Int) -> Executable:
+    due = HOLDS.select().join(GroupRow).where(HoldRow.forget_at.is_(None), HoldRow.expires_at <= now)
+    return due.order_by(HoldRow.expires_at).limit(limit).with_for_update(of=GroupRow, key_share=True, skip_locked=True)

@@ -1,0 +1,67 @@
+"""factory-boy factories. Those of stored records go through the repositories: `BindingFactory(uow=uow)`."""
+
+from persistence.testing.factories.base import ScopeFactory
+from persistence.testing.factories.conversations import (
+    AttemptFactory,
+    GenerationFactory,
+    HistoryEntryFactory,
+    ProviderSessionFactory,
+    SourceFactory,
+)
+from persistence.testing.factories.routing import (
+    AnchorFactory,
+    BindingFactory,
+    DefaultRuleFactory,
+    PlanFactory,
+    ProjectFactory,
+    RouteFactory,
+    RunFactory,
+    SceneFactory,
+    SideTopicFactory,
+    TurnSettingsFactory,
+)
+from persistence.testing.factories.trust import (
+    AuditEntryFactory,
+    DoorFactory,
+    GroupFactory,
+    GroupSettingsFactory,
+    HoldFactory,
+    InviteFactory,
+    JoinRequestFactory,
+    KnockFactory,
+    ListingFactory,
+    MemberFactory,
+    SentKnockFactory,
+    TranscriptEntryFactory,
+)
+
+__all__ = [
+    "AnchorFactory",
+    "AttemptFactory",
+    "AuditEntryFactory",
+    "BindingFactory",
+    "DefaultRuleFactory",
+    "DoorFactory",
+    "GenerationFactory",
+    "GroupFactory",
+    "GroupSettingsFactory",
+    "HistoryEntryFactory",
+    "HoldFactory",
+    "InviteFactory",
+    "JoinRequestFactory",
+    "KnockFactory",
+    "ListingFactory",
+    "MemberFactory",
+    "PlanFactory",
+    "ProjectFactory",
+    "ProviderSessionFactory",
+    "RouteFactory",
+    "RunFactory",
+    "SceneFactory",
+    "ScopeFactory",
+    "SentKnockFactory",
+    "SideTopicFactory",
+    "SourceFactory",
+    "TranscriptEntryFactory",
+    "TurnSettingsFactory",
+]

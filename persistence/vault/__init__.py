@@ -1,0 +1,1 @@
+"""The vault of typed, sealed records, and what is built from it."""

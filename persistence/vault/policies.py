@@ -1,0 +1,68 @@
+"""The categories that a store knows, and the limits of the built-in ones."""
+
+from dataclasses import KW_ONLY, dataclass
+from datetime import timedelta
+from typing import Any, Generic, Literal, Self, TypeVar
+
+from pydantic import BaseModel, InstanceOf, model_validator
+
+from persistence.core.clock import duration
+from persistence.core.inputs import Value, choice, identifier, number, optional_identifier
+from persistence.errors import InvalidInput
+from persistence.messaging.policies import Count, Span
+
+B = TypeVar("B", bound=BaseModel)
+WhenFull = Literal["refuse", "evict"]
+BUILT_IN = "gw."
+
+
+@dataclass(frozen=True)
+class Category(Generic[B]):
+    """A kind of record. One whose id is also in the category `spared_by` is evicted last."""
+
+    name: str
+    model: type[B]
+    _: KW_ONLY
+    version: int = 1
+    cap: int | None = None
+    lifetime: timedelta | None = None
+    when_full: WhenFull = "refuse"
+    spared_by: str | None = None
+
+    def __post_init__(self) -> None:
+        if identifier(self.name, "name") != self.name or len(self.name) > 100:
+            raise InvalidInput("A category's name must be a string of at most 100 characters.")
+        if not (isinstance(self.model, type) and issubclass(self.model, BaseModel)):
+            raise InvalidInput("A category's model must be a pydantic model class.")
+        number(self.version, "version")
+        choice(self.when_full, "when_full", WhenFull)
+        optional_identifier(self.spared_by, "spared_by")
+        if self.cap is not None:
+            number(self.cap, "cap")
+        if self.lifetime is not None:
+            duration(self.lifetime, "lifetime")
+
+
+class VaultPolicy(Value):
+    categories: tuple[InstanceOf[Category[Any]], ...] = ()
+
+    key_package_lifetime: Span = timedelta(days=30)
+    max_key_packages: Count = 1000
+    max_capabilities: Count = 10_000
+    max_transfers: Count = 1000
+    frame_lifetime: Span = timedelta(days=7)
+    max_frames: Count = 10_000
+    max_blocked: Count = 10_000
+    welcome_lifetime: Span = timedelta(seconds=300)
+    max_welcome_attempts: Count = 8
+
+    @model_validator(mode="after")
+    def _names_are_free(self) -> Self:
+        taken = set()
+        for category in self.categories:
+            if category.name in taken or category.name.startswith(BUILT_IN):
+                raise InvalidInput(
+                    f"The category {category.name!r} is declared twice, or starts with {BUILT_IN!r}. Rename it."
+                )
+            taken.add(category.name)
+        return self

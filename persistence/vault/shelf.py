@@ -1,0 +1,251 @@
+"""The records of one category."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, Generic
+
+from sqlalchemy import ColumnElement, Executable, delete, func, select
+from sqlalchemy.orm import aliased
+
+from persistence.core import payloads
+from persistence.core.clock import duration, optional_datetime
+from persistence.core.inputs import number
+from persistence.core.scope import KeyName, decode_key, encode_key
+from persistence.core.statements import Blob, Bool, Int, Statement, Str, extreme
+from persistence.core.tables import Seal
+from persistence.core.transaction import Transaction
+from persistence.dialects.base import Database
+from persistence.errors import InvalidInput, KeyUnavailable, SchemaMismatch, Unreadable
+from persistence.vault import caps
+from persistence.vault.policies import B, Category
+from persistence.vault.records import Reading, Status
+from persistence.vault.tables import VAULT, VaultRow, prefix
+
+_VALUE = Seal(VaultRow.value)
+# Rows that `load` holds at a time.
+_PIECE = 50
+_UNAVAILABLE = KeyUnavailable, SchemaMismatch
+
+
+class Shelf(Generic[B]):
+    """An id is one, or a tuple of several. `under` names the first parts of such a tuple.
+
+    A record that cannot be read raises `Unreadable`. One that is unavailable raises `KeyUnavailable`, or
+    `SchemaMismatch` if its version is newer.
+    """
+
+    def __init__(self, tx: Transaction, category: Category[B]) -> None:
+        self.category = category
+        self._tx = tx
+        self._prefix = prefix(category.name)
+
+    def get(self, id: KeyName) -> B | None:
+        return self._open(self._alive(VAULT.find(self._tx, path=self._path(id))))
+
+    def read(self, id: KeyName) -> Reading[B]:
+        """Like `get`, but it tells the four cases apart instead of raising."""
+        return self._read(self._path(id))
+
+    def load(self, under: KeyName | None = None) -> Iterator[Reading[B]]:
+        """Stream the records, bad ones included. Use it up before the unit ends."""
+        after, end = self._range(under)
+        while rows := VAULT.fetch(self._tx, _load, after, end, self._tx.now(), _PIECE):
+            yield from (self._reading(row.path, row) for row in rows)
+            if len(rows) < _PIECE:
+                return
+            after = rows[-1].path
+
+    def oldest(self, limit: int, under: KeyName | None = None) -> list[Reading[B]]:
+        """The records that were written longest ago, in that order."""
+        return list(map(self._read, self._by_age(under)[: number(limit, "limit")]))
+
+    def newest(self, limit: int, under: KeyName | None = None) -> list[Reading[B]]:
+        return list(map(self._read, self._by_age(under)[::-1][: number(limit, "limit")]))
+
+    def count(self, under: KeyName | None = None) -> int:
+        return int(self._tx.value(_count, *self._range(under), self._tx.now()))
+
+    def put(self, id: KeyName, value: B, *, lifetime: timedelta | None = None) -> None:
+        """Write a record, which makes it the newest and starts its lifetime anew. A bad one is not replaced."""
+        self._replace(id, value, self._open, lifetime)
+
+    def add(self, id: KeyName, value: B, *, lifetime: timedelta | None = None, evict: bool = True) -> bool:
+        """Write a record unless the id has one, good or bad. Of any number of racing callers, one gets True."""
+        data = self._encode(value)
+        return self._write(id, lambda row: None if row else data, lifetime, evict)
+
+    def merge(self, id: KeyName, change: Callable[[B | None], B], *, lifetime: timedelta | None = None) -> B:
+        """Store `change(current)` atomically, and return it. `change` may run twice. An equal value writes nothing."""
+        results: list[B] = []
+
+        def merged(row: VaultRow | None) -> bytes | None:
+            current = self._open(row)
+            before = None if current is None else payloads.encode(current)  # `change` may edit it in place.
+            results.append(change(current))
+            return None if (data := self._encode(results[-1])) == before else data
+
+        self._write(id, merged, lifetime)
+        return results[-1]
+
+    def reset(self, id: KeyName, value: B, *, lifetime: timedelta | None = None) -> None:
+        """Like `put`, but it also replaces a record that is unreadable."""
+        self._replace(id, value, self._ensure_available, lifetime)
+
+    def take(self, id: KeyName) -> B | None:
+        """Delete a record and return it. Of any number of racing callers, one gets it."""
+        row = self._lock(id)
+        value = self._open(row)
+        self._remove(row)
+        return value
+
+    def delete(self, id: KeyName) -> bool:
+        """Delete a record, also an unreadable one. Returns whether there was one."""
+        row = self._lock(id)
+        self._ensure_available(row)
+        self._remove(row)
+        return row is not None
+
+    def clear(self, under: KeyName | None = None) -> None:
+        """Delete the records without reading them."""
+        span = self._range(under)
+        caps.lock(self._tx, self.category)
+        caps.resize(self._tx, self.category, -self._tx.change(_clear, *span))
+
+    def _replace(
+        self, id: KeyName, value: B, check: Callable[[VaultRow | None], object], lifetime: timedelta | None
+    ) -> None:
+        data = self._encode(value)
+
+        def after_check(row: VaultRow | None) -> bytes:
+            check(row)
+            return data
+
+        self._write(id, after_check, lifetime)
+
+    def _write(
+        self,
+        id: KeyName,
+        decide: Callable[[VaultRow | None], bytes | None],
+        lifetime: timedelta | None,
+        may_evict: bool = True,
+    ) -> bool:
+        """`decide` gets the locked row, and returns what to store, or None to leave it."""
+        tx, category, path = self._tx, self.category, self._path(id)
+        lifetime = category.lifetime if lifetime is None else lifetime
+        expires_at = None if lifetime is None else tx.now() + duration(lifetime, "lifetime")
+        while True:
+            size = caps.lock(tx, category)
+            row = VAULT.find(tx, "exclusive", path=path)
+            if (data := decide(self._alive(row))) is None:
+                return False
+            if row is None:
+                caps.admit(tx, category, size, may_evict)
+            stored = category.version, expires_at, tx.seal(data, _VALUE.at(path))
+            # A missing row cannot be locked, so another may have made it since.
+            if tx.change(_store, path, category.name, *stored, row is not None):
+                if row is None:
+                    caps.count_in(tx, category)
+                return True
+
+    def _lock(self, id: KeyName) -> VaultRow | None:
+        path = self._path(id)
+        caps.lock(self._tx, self.category)
+        return self._alive(VAULT.find(self._tx, "exclusive", path=path))
+
+    def _remove(self, row: VaultRow | None) -> None:
+        if row is not None:
+            caps.resize(self._tx, self.category, -VAULT.delete(self._tx, path=row.path))
+
+    def _encode(self, value: B) -> bytes:
+        model = self.category.model
+        if not isinstance(value, model):
+            raise InvalidInput(
+                f"The category {self.category.name!r} holds {model.__name__}, not {type(value).__name__}."
+            )
+        data = payloads.encode(value)
+        with suppress(Unreadable):
+            if payloads.decode_as(model, data).model_dump(warnings=False) == value.model_dump(warnings=False):
+                return data
+        raise InvalidInput(
+            f"This {model.__name__} would not come back from JSON as it is. "
+            "Give its bytes or secret fields a serializer, and keep to JSON values elsewhere."
+        )
+
+    def _open(self, row: VaultRow | None) -> B | None:
+        if row is None:
+            return None
+        if row.version > self.category.version:
+            raise SchemaMismatch(
+                f"A record of {self.category.name!r} has version {row.version}, and this program knows only "
+                f"{self.category.version}. Upgrade the program."
+            )
+        return payloads.decode_as(self.category.model, self._tx.open(row.value, _VALUE.at(row.path)))
+
+    def _ensure_available(self, row: VaultRow | None) -> None:
+        with suppress(Unreadable):
+            self._open(row)
+
+    def _read(self, path: str) -> Reading[B]:
+        return self._reading(path, self._alive(VAULT.find(self._tx, path=path)))
+
+    def _reading(self, path: str, row: VaultRow | None) -> Reading[B]:
+        status: Status = "missing" if row is None else "present"
+        try:
+            value = self._open(row)
+        except Unreadable:
+            value, status = None, "unreadable"
+        except _UNAVAILABLE:
+            value, status = None, "unavailable"
+        id_, expires_at = decode_key(path.removeprefix(self._prefix)), row and optional_datetime(row.expires_at)
+        return Reading.trusted({"id": id_, "status": status, "value": value, "expires_at": expires_at})
+
+    def _alive(self, row: VaultRow | None) -> VaultRow | None:
+        return row if row is None or row.expires_at is None or row.expires_at > self._tx.now() else None
+
+    def _by_age(self, under: KeyName | None) -> list[str]:
+        return [path for _, path in sorted(self._tx.rows(_ages, *self._range(under), self._tx.now()))]
+
+    def _path(self, id: KeyName) -> str:
+        return self._prefix + encode_key(id, "id")
+
+    def _range(self, under: KeyName | None) -> tuple[str, str]:
+        """The paths between these two. Each part of a path ends with a space, and `!` is the next character."""
+        start = self._prefix[:-1] if under is None else self._path(under if isinstance(under, tuple) else (under,))
+        return start + " ", start + "!"
+
+
+def _between(after: Any, end: Any, now: Any) -> list[ColumnElement[bool]]:
+    return [VaultRow.path > after, VaultRow.path < end, VaultRow.expires_at.is_(None) | (VaultRow.expires_at > now)]
+
+
+@Statement
+def _load(after: Str, end: Str, now: Int, limit: Int) -> Executable:
+    return VAULT.select().where(*_between(after, end, now)).order_by(VaultRow.path).limit(limit)
+
+
+@Statement
+def _ages(after: Str, end: Str, now: Int) -> Executable:
+    return select(VaultRow.seq, VaultRow.path).where(*_between(after, end, now))
+
+
+@Statement
+def _count(after: Str, end: Str, now: Int) -> Executable:
+    return select(func.count()).where(*_between(after, end, now))
+
+
+@Statement
+def _clear(after: Str, end: Str) -> Executable:
+    return delete(VaultRow).where(VaultRow.path > after, VaultRow.path < end)
+
+
+@Statement
+def _store(
+    db: Database, path: Str, category: Str, version: Int, expires_at: Int, value: Blob, overwrite: Bool
+) -> Executable:
+    other = aliased(VaultRow)
+    last = extreme(other.seq, other.category == category, last=True)
+    changing = {"seq": func.coalesce(last, 0) + 1, "version": version, "expires_at": expires_at, "value": value}
+    insert = db.insert(VaultRow).values(path=path, category=category, **changing)
+    replace = {name: insert.excluded[name] for name in changing}
+    return insert.on_conflict_do_update(index_elements=["path"], set_=replace, where=overwrite)

@@ -1,0 +1,61 @@
+"""Finds the categories that are declared or built in."""
+
+from functools import lru_cache
+from typing import Any, overload
+
+from persistence.core.transaction import Transaction
+from persistence.errors import InvalidInput
+from persistence.vault import records as r
+from persistence.vault.policies import B, Category, VaultPolicy
+from persistence.vault.shelf import Shelf
+
+
+class Vault:
+    def __init__(self, tx: Transaction, policy: VaultPolicy) -> None:
+        self._tx = tx
+        self._categories = _categories(policy)
+
+    @overload
+    def __getitem__(self, category: Category[B]) -> Shelf[B]: ...
+    @overload
+    def __getitem__(self, category: str) -> Shelf[Any]: ...
+    def __getitem__(self, category: Category[Any] | str) -> Shelf[Any]:
+        """The records of a category, given as its declaration or by name."""
+        name = category.name if isinstance(category, Category) else category
+        declared = self._categories.get(name) if isinstance(name, str) else None
+        if declared is None or category not in (name, declared):
+            raise InvalidInput(
+                f"The category {name!r:.110} is not declared in this form. "
+                "Pass it to Store.open(vault=VaultPolicy(categories=[...]))."
+            )
+        return Shelf(self._tx, declared)
+
+
+@lru_cache(maxsize=32)
+def _categories(policy: VaultPolicy) -> dict[str, Category[Any]]:
+    built_in: list[Category[Any]] = [
+        Category(
+            "gw.key_packages",
+            r.KeyPackage,
+            cap=policy.max_key_packages,
+            lifetime=policy.key_package_lifetime,
+            when_full="evict",
+        ),
+        Category(
+            "gw.capabilities", r.Capabilities, cap=policy.max_capabilities, when_full="evict", spared_by="gw.sessions"
+        ),
+        Category("gw.can_encrypt", r.Mark),
+        Category("gw.sessions", r.PeerSession),
+        Category("gw.simultaneous_creates", r.Mark),
+        Category("gw.transfers", r.Transfer, cap=policy.max_transfers, when_full="evict"),
+        Category("gw.frames", r.Frame, cap=policy.max_frames, lifetime=policy.frame_lifetime),
+        Category("gw.slots", r.Slot),
+        Category("gw.claims", r.NameClaim),
+        Category("gw.documents", r.DocumentHead),
+        Category("gw.snapshots", r.DocumentPart),
+        Category("gw.deltas", r.DocumentPart),
+        Category("gw.blocks", r.Mark, cap=policy.max_blocked),
+        Category("gw.welcomes", r.Welcome),
+        Category("gw.secrets", r.InstallSecret),
+    ]
+    return {category.name: category for category in (*built_in, *policy.categories)}
