@@ -52,11 +52,11 @@ class UnitOfWork:
 
     @property
     def outbox(self) -> Outbox:
-        return Outbox(lanes_of("outbox", self._policies, self._tx))
+        return Outbox(self._lanes("outbox"))
 
     @property
     def inbox(self) -> Inbox:
-        return Inbox(lanes_of("inbox", self._policies, self._tx))
+        return Inbox(self._lanes("inbox"))
 
     @property
     def state(self) -> State:
@@ -120,11 +120,11 @@ class UnitOfWork:
 
     @property
     def history(self) -> "subjects.History":
-        return subjects.History(lanes_of("shards", self._policies, self._tx))
+        return subjects.History(self._lanes("shards"))
 
     @property
     def shards(self) -> "subjects.Shards":
-        return subjects.Shards(lanes_of("shards", self._policies, self._tx))
+        return subjects.Shards(self._lanes("shards"))
 
     @property
     def audit(self) -> "subjects.Audit":
@@ -160,7 +160,7 @@ class UnitOfWork:
 
     @property
     def groups(self) -> "subjects.Groups":
-        return subjects.Groups(self._tx, self._policies.groups, self.events, self.outbox, self.holds)
+        return subjects.Groups(self._tx, self._policies.groups, self.events, self.comparisons, self.holds)
 
     @property
     def members(self) -> "subjects.Members":
@@ -168,7 +168,7 @@ class UnitOfWork:
 
     @property
     def comparisons(self) -> "subjects.Comparisons":
-        return subjects.Comparisons(self._tx, self.outbox)
+        return subjects.Comparisons(self._lanes("outbox"))
 
     @property
     def floor(self) -> "subjects.Floor":
@@ -176,8 +176,7 @@ class UnitOfWork:
 
     @property
     def holds(self) -> "subjects.Holds":
-        inbox, outbox = (lanes_of(queue, self._policies, self._tx).without_hold_ttl() for queue in ("inbox", "outbox"))
-        return subjects.Holds(self._tx, self._policies.groups, Inbox(inbox), Outbox(outbox), self.audit)
+        return subjects.Holds(self._policies.groups, self._lanes("inbox"), self._lanes("outbox"), self.audit)
 
     @property
     def tasks(self) -> "subjects.Tasks":
@@ -229,6 +228,9 @@ class UnitOfWork:
         if not callable(callback) or inspect.iscoroutinefunction(callback):
             raise InvalidInput("after_commit takes a plain function. To start a coroutine, create a task in one.")
         self._tx.after_commit(callback)
+
+    def _lanes(self, queue: str) -> Lanes:
+        return lanes_of(queue, self._policies, self._tx)
 
 
 def lanes_type(queue: str) -> type[Lanes]:

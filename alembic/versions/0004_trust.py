@@ -116,6 +116,7 @@ def upgrade() -> None:
         unique=True,
         **only("state = 'pending' OR state = 'approving'"),
     )
+    op.create_index("ix_gw_join_requests_state", "gw_join_requests", ["state", "seq"])
     op.create_table(
         "gw_knocks",
         sa.Column("group_id", Identifier),
@@ -158,6 +159,7 @@ def upgrade() -> None:
         unique=True,
         **only("state = 'pending' OR state = 'approving'"),
     )
+    op.create_index("ix_gw_knocks_state", "gw_knocks", ["state", "seq"])
     op.create_table(
         "gw_listings",
         sa.Column("directory", Identifier, nullable=False),
@@ -348,6 +350,7 @@ def upgrade() -> None:
     op.create_index("ix_gw_holds_expires_at", "gw_holds", ["expires_at"], **only("forget_at IS NULL"))
     op.create_index("ix_gw_holds_forget_at", "gw_holds", ["forget_at"], **only("forget_at IS NOT NULL"))
     op.create_index("ix_gw_holds_group", "gw_holds", ["group_id", "state", "seq"])
+    op.create_index("ix_gw_holds_pending", "gw_holds", ["seq"], **only("forget_at IS NULL"))
     op.create_table(
         "gw_listed_peers",
         sa.Column("group_id", Identifier, nullable=False),

@@ -5,12 +5,12 @@ and no append counts rows.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from sqlalchemy import Executable, delete, select
+from sqlalchemy import Executable, delete, select, tuple_
 
 from persistence.audit import shares
 from persistence.audit.records import LogPage
@@ -22,7 +22,7 @@ from persistence.core.inputs import number
 from persistence.core.numbering import Numbering
 from persistence.core.retention import Rule
 from persistence.core.rows import Rows
-from persistence.core.scope import LaneName, encode_lane, split_parts
+from persistence.core.scope import LaneName, encode_lane
 from persistence.core.statements import Int, Statement, Str
 from persistence.core.transaction import Transaction
 from persistence.dialects.base import Database
@@ -34,6 +34,7 @@ POOL, GROUP, SENDER = 1, 2, 3
 _MARKS = Counters("log")
 # A cap is overshot by 1%, or by this many rows if that is less, so that no trim takes long.
 _MOST_SLACK = 500
+_MOST_REACH = 1024
 
 
 class Cap(NamedTuple):
@@ -74,14 +75,17 @@ class FairLog(Generic[L]):
         def read(after: Int, limit: Int) -> Executable:
             return rows.select().where(model.seq > after).order_by(model.seq).limit(limit)
 
+        # These two ask for an order that only their own index has. After a flood, PostgreSQL takes every row
+        # for the flooder's, and would as soon read the whole log by `seq`.
         @Statement
         def read_group(after: Int, limit: Int, group: Str) -> Executable:
-            return rows.select().where(model.group_id == group, model.seq > after).order_by(model.seq).limit(limit)
+            later = tuple_(model.group_id, model.seq) > tuple_(group, after), model.seq.is_not(None)
+            return rows.select().where(*later, model.group_id <= group).order_by(model.group_id, model.seq).limit(limit)
 
         @Statement
         def oldest(pool: Str, group: Str, sender: Str, limit: Int, spared: Int) -> Executable:
-            own = old.where(model.sender == sender, model.group_id == group, model.pool == pool)
-            return own.order_by(model.seq).limit(limit).offset(spared)
+            own = old.where(model.sender == sender, model.group_id == group, model.pool.between(pool, pool))
+            return own.order_by(model.pool, model.seq).limit(limit).offset(spared)
 
         @Statement
         def aged(before: Int, limit: Int) -> Executable:
@@ -101,8 +105,8 @@ class FairLog(Generic[L]):
 
     def catch_up(self, tx: Transaction) -> None:
         """A unit that reads after it has appended takes its numbers early, so that it sees its own rows."""
-        if settle := tx.commit.last_steps.get(self._step):
-            settle(tx)
+        if self._step in tx.commit.last_steps:
+            tx.take_last_steps(through=self._step)
 
     def read(
         self, tx: Transaction, group: LaneName | None, after: int, limit: int, item: Callable[[L], T]
@@ -118,19 +122,21 @@ class FairLog(Generic[L]):
     def settle(self, tx: Transaction, caps_of: Callable[[str], list[Cap]]) -> list[Old]:
         """Number and count the new rows, and apply the caps of their pools in turn. Returns what was removed."""
         new, last = self._numbering.give(tx)
-        totals = shares.add(tx, ((row[1:4], row[4]) for row in new), 1, last)
+        totals = shares.add(tx, ((row[1:4], row[4], seq) for seq, row in enumerate(new, last - len(new) + 1)), 1)
         capped: dict[Cap, list[str]] = defaultdict(list)
-        for path in totals:
-            parts = split_parts(path)
+        for path, share in totals.items():
+            parts = share.parts
             for cap in caps_of(parts[0]):
                 if cap.level == len(parts):
                     capped[cap].append(path)
         removed = []
         for cap in sorted(capped, reverse=True):  # A sender's own excess goes before anyone else's rows.
             over = [path for path in capped[cap] if _is_past_slack(totals[path], cap)]
-            while old := self._excess(tx, [totals[path] for path in over], cap):
+            reach = 1
+            while old := self._excess(tx, [totals[path] for path in over], cap, reach):
                 totals |= self._delete(tx, old)
                 removed += old
+                reach = min(2 * reach, _MOST_REACH)
         return removed
 
     def ageing(self, max_age: timedelta | None) -> list[Rule]:
@@ -145,26 +151,39 @@ class FairLog(Generic[L]):
         self._delete(tx, old)
         return len(old)
 
-    def _excess(self, tx: Transaction, full: list[Share], cap: Cap) -> list[Old]:
+    def _excess(self, tx: Transaction, full: list[Share], cap: Cap, reach: int) -> list[Old]:
+        """Rows to remove next. Average sizes, times `reach`, say where to look, and true ones how many go."""
         measure = cap.measure
-        debts: Mapping[Share, int] = {one: debt for one in full if (debt := one.amount(measure) - cap.most) > 0}
+        debts = {one: debt for one in full if (debt := one.amount(measure) - cap.most) > 0}
+        owed = {share.parts: debt for share, debt in debts.items()}
         for _ in range(cap.level, SENDER):
             debts = shares.pass_down(tx, debts, measure)
-        owed = {tuple(split_parts(share.path)): debt for share, debt in debts.items()}
-        batch = [
-            (*owner, share.rows_in(owed[owner], measure), cap.spared) for owner, share in zip(owed, debts, strict=True)
-        ]
+            owed |= {share.parts: debt for share, debt in debts.items()}
+        batch = [(*one.parts, one.rows_in(debt, measure) * reach, cap.spared) for one, debt in debts.items()]
+        found = list(map(Old._make, sorted(tx.limited_each(self._oldest, batch))))
+        if measure == "rows":
+            return found
         chosen = []
-        for row in map(Old._make, sorted(tx.limited_each(self._oldest, batch))):
-            if owed[row.owner] > 0:
-                owed[row.owner] -= 1 if measure == "rows" else row.size
+        for row in _largest_first(found, {share.parts: share.size for share in debts}):
+            debtors = [row.owner[:level] for level in range(cap.level, SENDER + 1)]
+            if all(owed[debtor] > 0 for debtor in debtors):
+                owed |= {debtor: owed[debtor] - row.size for debtor in debtors}
                 chosen.append(row)
         return chosen
 
     def _delete(self, tx: Transaction, old: list[Old]) -> dict[str, Share]:
         tx.send_each(self._remove, [(row.seq,) for row in old])
-        return shares.add(tx, ((row.owner, row.size) for row in old), -1)
+        return shares.add(tx, ((row.owner, row.size, row.seq) for row in old), -1)
 
 
 def _is_past_slack(share: Share, cap: Cap) -> bool:
     return share.amount(cap.measure) > cap.most + min(cap.most // 100, _MOST_SLACK * share.step(cap.measure))
+
+
+def _largest_first(rows: list[Old], sizes: dict[tuple[str, ...], int]) -> list[Old]:
+    """Each sender's rows stay in order, and at each step the next is from whoever has the most bytes left."""
+    left = {}
+    for row in rows:
+        left[row] = sizes[row.owner]
+        sizes[row.owner] -= row.size
+    return sorted(rows, key=lambda row: -left[row])

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from sqlalchemy import Executable, case, delete, select
 
 from persistence.audit.tables import ShareRow
-from persistence.core.scope import join_parts
+from persistence.core.scope import join_parts, split_parts
 from persistence.core.statements import Int, Statement, Str
 from persistence.core.transaction import Transaction
 from persistence.dialects.base import Database
@@ -26,6 +26,10 @@ class Share(NamedTuple):
     size: int
     idle: int
 
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return tuple(split_parts(self.path))
+
     def amount(self, measure: Measure) -> int:
         return self.rows if measure == "rows" else self.size
 
@@ -37,21 +41,15 @@ class Share(NamedTuple):
         return -(-amount // self.step(measure))
 
 
-def add(tx: Transaction, changes: Iterable[tuple[Owner, int]], sign: int, seq: int = 0) -> dict[str, Share]:
-    """Count rows in or out, each given as its owner and size. Returns the shares that changed, by path."""
-    by_owner: dict[Owner, list[int]] = defaultdict(list)
-    for owner, size in changes:
-        by_owner[owner].append(size)
-    totals: dict[str, list[Any]] = {}
-    for owner, sizes in by_owner.items():
-        parent, rows, size = "", sign * len(sizes), sign * sum(sizes)
-        for depth in (1, 2, 3):
-            path = join_parts(owner[:depth])
-            total = totals.setdefault(path, [path, parent, 0, 0])
-            total[2] += rows
-            total[3] += size
-            parent = path
-    shares = {row[0]: Share._make(row) for row in tx.rows_each(_add, list(map(tuple, totals.values())), -seq)}
+def add(tx: Transaction, changes: Iterable[tuple[Owner, int, int]], sign: int) -> dict[str, Share]:
+    """Count rows in or out, each given as its owner, size and number. Returns the shares that changed, by path."""
+    totals: dict[tuple[str, ...], list[int]] = defaultdict(lambda: [0, 0, 0])
+    for owner, size, seq in changes:
+        for parts in (owner[:1], owner[:2], owner):
+            total = totals[parts]
+            total[:] = total[0] + sign, total[1] + sign * size, -seq
+    batch = [(join_parts(parts), join_parts(parts[:-1]), *total) for parts, total in totals.items()]
+    shares = {row[0]: Share._make(row) for row in tx.rows_each(_add, batch)}
     if not all(share.rows for share in shares.values()):
         tx.change(_delete_empty)
     return shares

@@ -33,6 +33,11 @@ class Counters:
     def clear(self, tx: Transaction, name: str) -> bool:
         return tx.change(_clear, self._kind, name) > 0
 
+    def clear_unlocked(self, tx: Transaction) -> set[str]:
+        """Clear the numbers that no other transaction has locked, and return the names of the rest."""
+        tx.change(_clear_unlocked, self._kind)
+        return {name for (name,) in tx.rows(_names, self._kind)}
+
 
 @Statement
 def _get(kind: Str, name: Str, now: Int) -> Executable:
@@ -65,6 +70,16 @@ def _raise_to(db: Database, kind: Str, name: Str, least: Int, step: Int) -> Exec
 @Statement
 def _clear(kind: Str, name: Str) -> Executable:
     return delete(CounterRow).where(CounterRow.kind == kind, CounterRow.name == name)
+
+
+@Statement
+def _clear_unlocked(kind: Str) -> Executable:
+    return deleting(CounterRow, None, CounterRow.kind == kind, order_by=CounterRow.name)
+
+
+@Statement
+def _names(kind: Str) -> Executable:
+    return select(CounterRow.name).where(CounterRow.kind == kind)
 
 
 @Statement

@@ -23,13 +23,13 @@ _HUGE_BITS = 2000
 
 def encode(value: object) -> bytes:
     walk = _Walk()
-    plain = walk.plain(value, DEEPEST)
+    checked = walk.plain(value, DEEPEST)
     try:
-        data = None if walk.huge else to_json(plain)
+        data = None if walk.huge else to_json(checked)
     except ValueError:  # A surrogate.
         data = None
     if data is None:
-        text = json.dumps(plain, ensure_ascii=False, separators=(",", ":"))
+        text = json.dumps(checked, ensure_ascii=False, separators=(",", ":"))
         data = "\0".join(["", text, *map(hex, walk.huge)]).encode(errors="surrogatepass")
     if len(data) > LARGEST:
         raise _too_large()
@@ -55,8 +55,13 @@ def decode(data: bytes) -> Any:
     raise Unreadable("A stored value opens but is not valid JSON. Restore it from a backup.")
 
 
+def plain(value: object) -> Any:
+    """A payload as it would come back."""
+    return value if value is None or type(value) is str else decode(encode(value))
+
+
 def decode_as(model: type[B], data: bytes) -> B:
-    with suppress(ValueError, InvalidInput):  # Pydantic's errors carry the content.
+    with suppress(Exception):  # A model's validators may raise anything, and quote the content.
         # As JSON where it can be, since strict fields and bytes are read in another way from Python's values.
         return model.model_validate_json(data) if data[0] else model.model_validate(decode(data))
     raise Unreadable(f"A stored value opens but is no valid {model.__name__}. Restore it from a backup, or reset it.")

@@ -92,10 +92,11 @@ def join_parts(parts: Iterable[str]) -> str:
     return " ".join(f"{len(part)}:{part}" for part in parts)
 
 
-def split_parts(rest: str) -> list[str]:
-    parts = []
-    while rest:
-        length, _, rest = rest.partition(":")
-        parts.append(rest[: int(length)])
-        rest = rest[int(length) + 1 :]
+def split_parts(joined: str) -> list[str]:
+    parts, start = [], 0
+    while start < len(joined):
+        colon = joined.index(":", start)
+        end = colon + 1 + abs(int(joined[start:colon]))
+        parts.append(joined[colon + 1 : end])
+        start = end + 1
     return parts

@@ -297,11 +297,13 @@ class Transaction:
             self._session.end()
         self._session = None
 
-    def take_last_steps(self) -> None:
+    def take_last_steps(self, through: str | None = None) -> None:
+        """In the order of their names, since they take locks. A step can be taken again."""
         if self.commit.postponed:
             self._catch_up()
-        for _, step in sorted(self.commit.last_steps.items()):  # In one order, since they take locks.
-            step(self)
+        for name, step in sorted(self.commit.last_steps.items()):
+            if through is None or name <= through:
+                step(self)
 
 
 def _read_only() -> InvalidInput:

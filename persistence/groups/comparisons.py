@@ -8,11 +8,11 @@ from persistence.core import payloads
 from persistence.core.inputs import LARGEST_NUMBER, Id, identifier, number, optional_identifier
 from persistence.core.paging import Page
 from persistence.core.statements import Statement
-from persistence.core.transaction import Transaction
 from persistence.errors import Conflict
 from persistence.groups.records import Commitment, Dropped, Warnings
 from persistence.groups.tables import ANSWERS, COMMITMENTS, GROUPS, AnswerRow, CommitmentRow, known_group, lock_group
-from persistence.messaging.outbox import Outbox
+from persistence.messaging.lanes import Lanes
+from persistence.messaging.withdrawal import lock_lanes, withdraw
 from persistence.vault.policies import Category
 from persistence.vault.shelf import Shelf
 
@@ -21,10 +21,10 @@ _COMMITTERS = 16
 
 
 class Comparisons:
-    def __init__(self, tx: Transaction, outbox: Outbox) -> None:
-        self._tx = tx
+    def __init__(self, outbox: Lanes) -> None:
+        self._tx = outbox.tx
         self._outbox = outbox
-        self._warnings = Shelf(tx, _WARNINGS)
+        self._warnings = Shelf(outbox.tx, _WARNINGS)
 
     def answer(self, group: Id, epoch: int, peer: Id, commitment_id: Id, answer: object = None) -> bool:
         """Note that a peer's commitment is answered. Returns False if it was already, and keeps the first answer."""
@@ -48,7 +48,7 @@ class Comparisons:
         """Keep the secret of an own commitment. `message_id` is the outbox message that carries the commitment."""
         values = {"message_id": optional_identifier(message_id, "message_id"), "secret": payloads.Encoded(secret)}
         if not COMMITMENTS.try_insert(self._tx, **self._lock(group, epoch, peer), **values):
-            raise Conflict("This peer has a commitment of ours for this epoch already. Reveal that one.")
+            raise Conflict("This peer has an unrevealed commitment of ours for this epoch already. Reveal that one.")
 
     def reveal(self, group: Id, epoch: int, peer: Id) -> Any:
         """Return the secret and erase it, so that it is revealed once."""
@@ -61,12 +61,16 @@ class Comparisons:
         """At startup, before any claim: drop every own commitment, and cancel its message."""
         tx = self._tx
         groups = [name for (name,) in sorted(tx.rows(_committed_groups)) if GROUPS.find(tx, "exclusive", id=name)]
-        return _drop(tx, self._outbox, [row for name in groups for row in COMMITMENTS.all(tx, group_id=name)])
+        return self._drop([row for name in groups for row in COMMITMENTS.all(tx, group_id=name)])
 
-    def forget(self, group: Id, *, before_epoch: int) -> None:
+    def forget(self, group: Id, *, before_epoch: int) -> Dropped:
         """Remove the commitments of older epochs, answered and own."""
-        tx, first = self._tx, number(before_epoch, "before_epoch", least=0)
-        _forget(tx, self._outbox, lock_group(tx, group).id, first)
+        return self._forget(group, number(before_epoch, "before_epoch", least=0))
+
+    def clear(self, group: Id) -> Dropped:
+        """Remove those of all epochs, and the warnings."""
+        self._warnings.clear(lock_group(self._tx, group).id)
+        return self._forget(group, LARGEST_NUMBER + 1)
 
     def warn(self, group: Id, peer: Id, committer: Id) -> Warnings:
         """Count a warning about a peer, and note whose commit caused it."""
@@ -88,24 +92,18 @@ class Comparisons:
         key = {"epoch": number(epoch, "epoch", least=0), "peer": identifier(peer, "peer")}
         return {"group_id": lock_group(self._tx, group).id, **key}
 
+    def _forget(self, group: Id, before_epoch: int) -> Dropped:
+        tx, name = self._tx, lock_group(self._tx, group).id
+        ANSWERS.delete_below(tx, "epoch", before_epoch, group_id=name)
+        return self._drop([row for row in COMMITMENTS.all(tx, group_id=name) if row.epoch < before_epoch])
 
-def clear(tx: Transaction, outbox: Outbox, group: str) -> None:
-    Shelf(tx, _WARNINGS).clear(group)
-    _forget(tx, outbox, group, LARGEST_NUMBER + 1)
-
-
-def _forget(tx: Transaction, outbox: Outbox, group: str, before_epoch: int) -> None:
-    ANSWERS.delete_below(tx, "epoch", before_epoch, group_id=group)
-    _drop(tx, outbox, [row for row in COMMITMENTS.all(tx, group_id=group) if row.epoch < before_epoch])
-
-
-def _drop(tx: Transaction, outbox: Outbox, rows: list[CommitmentRow]) -> Dropped:
-    in_flight = []
-    for row in rows:
-        COMMITMENTS.delete(tx, group_id=row.group_id, epoch=row.epoch, peer=row.peer)
-        if row.message_id is not None and not outbox.withdraw(row.message_id):
-            in_flight.append(row.message_id)
-    return Dropped(commitments=len(rows), in_flight=in_flight)
+    def _drop(self, rows: list[CommitmentRow]) -> Dropped:
+        for row in rows:
+            COMMITMENTS.delete(self._tx, group_id=row.group_id, epoch=row.epoch, peer=row.peer)
+        messages = [row.message_id for row in rows if row.message_id is not None]
+        lock_lanes(self._outbox, messages, wait=True)
+        in_flight = [one for one in messages if "leased" in withdraw(self._outbox, one)]
+        return Dropped(commitments=len(rows), in_flight=in_flight)
 
 
 @Statement

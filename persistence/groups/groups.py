@@ -6,15 +6,15 @@ from persistence.core.paging import Page
 from persistence.core.revisions import check_revision, required, revise
 from persistence.core.transaction import Transaction
 from persistence.errors import Conflict, StateConflict
-from persistence.groups import comparisons, hops, tasks
+from persistence.groups import hops, tasks
 from persistence.groups.admission import invites
+from persistence.groups.comparisons import Comparisons
 from persistence.groups.discovery.seen import SeenListings
 from persistence.groups.holds import Holds
 from persistence.groups.policies import GroupPolicy
 from persistence.groups.records import Group, GroupSettings
 from persistence.groups.tables import FLOOR_WRITES, GROUPS, MEMBERS, GroupRow, known_group, lock_group
 from persistence.messaging.events import Events
-from persistence.messaging.outbox import Outbox
 from persistence.sealing.redaction import error_text
 
 # The highest revision of any deleted group. A new one starts above it, so none starts over.
@@ -22,11 +22,13 @@ _RETIRED = Counters("group revision")
 
 
 class Groups:
-    def __init__(self, tx: Transaction, policy: GroupPolicy, events: Events, outbox: Outbox, holds: Holds) -> None:
+    def __init__(
+        self, tx: Transaction, policy: GroupPolicy, events: Events, comparisons: Comparisons, holds: Holds
+    ) -> None:
         self._tx = tx
         self._policy = policy
         self._events = events
-        self._outbox = outbox
+        self._comparisons = comparisons
         self._holds = holds
 
     def create(
@@ -114,8 +116,9 @@ class Groups:
         SeenListings(tx, self._policy).set_peer(row.id, None)
         tasks.clear(tx, self._policy, row.id)
         hops.shelf(tx, self._policy).clear(row.id)
-        comparisons.clear(tx, self._outbox, row.id)
-        return self._holds.clear(row.id)
+        dropped = self._holds.clear(row.id)
+        self._comparisons.clear(row.id)
+        return dropped
 
     def delete(self, group: Id) -> int:
         """Clear the group, revoke its invites and remove it. Its withheld events stay hidden from the agent."""

@@ -16,7 +16,6 @@ from persistence.core.paging import Page
 from persistence.core.scope import LaneName
 from persistence.core.statements import Int, Statement
 from persistence.core.states import Move, StateMachine
-from persistence.core.transaction import Transaction
 from persistence.errors import NotFound, StateConflict
 from persistence.groups.hold_caps import check_caps
 from persistence.groups.lapsing import shown_state, state_is
@@ -24,9 +23,11 @@ from persistence.groups.policies import GroupPolicy
 from persistence.groups.records import GrantState, Hold, HoldState, TaskGrant
 from persistence.groups.tables import GRANTS, HOLDS, GrantRow, GroupRow, HoldRow, lock_group
 from persistence.messaging.inbox import Inbox
+from persistence.messaging.lanes import Lanes
 from persistence.messaging.outbox import Outbox
 from persistence.messaging.queue import Queue
 from persistence.messaging.records import DEFAULT_CONSUMER, Receipt
+from persistence.messaging.withdrawal import lock_lanes, withdraw
 
 MOVES = StateMachine(
     "hold",
@@ -40,7 +41,6 @@ MOVES = StateMachine(
 GRANT_MOVES = StateMachine(
     "task", {"approve": Move("pending", to="approved"), "reject": Move("pending", to="rejected")}
 )
-_VERBS = {move.to: verb for verb, move in MOVES.moves.items()}
 
 
 class About(TypedDict):
@@ -60,12 +60,10 @@ class About(TypedDict):
 
 
 class Holds:
-    def __init__(self, tx: Transaction, policy: GroupPolicy, inbox: Inbox, outbox: Outbox, audit: Audit) -> None:
-        """The queues must not let a held message expire by themselves."""
-        self._tx = tx
+    def __init__(self, policy: GroupPolicy, inbox: Lanes, outbox: Lanes, audit: Audit) -> None:
+        self._tx = inbox.tx
         self._policy = policy
-        self._inbox = inbox
-        self._outbox = outbox
+        self._lanes = {"in": inbox.without_hold_ttl(), "out": outbox.without_hold_ttl()}
         self._audit = audit
 
     def receive(
@@ -80,8 +78,9 @@ class Holds:
         **about: Unpack[About],
     ) -> Receipt:
         """Put a message into the inbox as held, with the identity as its sender. Its id is also the hold's."""
-        put = partial(self._inbox.receive, lane, payload, key, consumer=consumer, addressed=addressed, held=True)
-        return self._hold(group, "in", lambda identity: put(sender=identity), payload, key, **about)
+        put = partial(Inbox(self._lanes["in"]).receive, lane, payload, key, consumer=consumer, addressed=addressed)
+        # A late copy would share the original's decision, whatever it says.
+        return self._hold(group, "in", lambda by: put(sender=by, held=True, late_copies=False), payload, key, **about)
 
     def send(
         self,
@@ -95,8 +94,8 @@ class Holds:
         **about: Unpack[About],
     ) -> Receipt:
         """Put a message into the outbox as held."""
-        put = partial(self._outbox.enqueue, lane, payload, key, consumer=consumer, at_most_once=at_most_once, held=True)
-        return self._hold(group, "out", lambda _: put(), payload, key, **about)
+        put = partial(Outbox(self._lanes["out"]).enqueue, lane, payload, key, consumer=consumer, held=True)
+        return self._hold(group, "out", lambda _: put(at_most_once=at_most_once), payload, key, **about)
 
     def approve(self, hold_id: Id, *, reason: str | None = None) -> Hold:
         """Let the message join its lane's tail."""
@@ -124,6 +123,8 @@ class Holds:
     ) -> Page[Hold]:
         """Oldest first."""
         where = [state_is(HoldRow, choice(state, "state", HoldState), self._tx.now(), "expired")]
+        if state == "pending":
+            where.append(HoldRow.forget_at.is_(None))  # For the index.
         if group is not None:
             where.append(HoldRow.group_id == identifier(group, "group"))
         return HOLDS.page(self._tx, where, ["seq"], limit, cursor, self._record, oldest_first=True)
@@ -141,18 +142,20 @@ class Holds:
 
     def expire_due(self, limit: int = 1000) -> int:
         """What `maintain` does. Returns how many holds expired."""
-        due = HOLDS.fetch(self._tx, _due, self._tx.now(), number(limit, "limit"))
-        for stale in due:  # Read before its group was locked.
-            if (row := HOLDS.find(self._tx, id=stale.id)) and row.state == "pending":
-                self._settle(row, "expire")
+        found = HOLDS.fetch(self._tx, _due, self._tx.now(), number(limit, "limit"))
+        # Again, since they were read before their groups were locked.
+        fresh = [row for one in found if (row := HOLDS.find(self._tx, id=one.id)) and row.state == "pending"]
+        due = self._lock_lanes(fresh, wait=False)
+        for row in due:
+            self._settle(row, "expire")
         return len(due)
 
     def clear(self, group: Id) -> int:
         """Drop a group's held messages, and forget its holds and grants, without a row in the audit log."""
         tx, name = self._tx, lock_group(self._tx, group).id
-        pending = HOLDS.all(tx, group_id=name, state="pending")
+        pending = self._lock_lanes(HOLDS.all(tx, group_id=name, state="pending"))
         for row in pending:
-            self._queue(row).withdraw(row.id)
+            withdraw(self._lanes[row.direction], row.id)
         HOLDS.delete(tx, group_id=name)
         GRANTS.delete(tx, group_id=name)
         return len(pending)
@@ -179,24 +182,22 @@ class Holds:
         ids = {"instance": instance, "task": task, "kind": kind, "key": key}
         values: dict[str, Any] = {name: optional_identifier(value, name) for name, value in ids.items()}
         values |= {"direction": direction, "identity": sender, "size": max(len(content), len(shown)), "preview": shown}
-        values |= {"created_at": now, "expires_at": now + duration(ttl or self._policy.hold_ttl, "ttl")}
+        values |= {
+            "created_at": now,
+            "expires_at": now + duration(self._policy.hold_ttl if ttl is None else ttl, "ttl"),
+        }
         with tx.savepoint():
             name = lock_group(tx, group).id
             if not (receipt := put(sender)).created:
                 return receipt
-            row = HOLDS.try_insert(tx, id=receipt.id, group_id=name, state="pending", **values)
-            if row is None:  # A redelivery that names a new consumer, whose copy shares the original's fate.
-                row = HOLDS.get(tx, id=receipt.id)
-                if row.state != "pending":
-                    self._carry_out(row, _VERBS[row.state])
-            elif task is None or (grant := self._lock_grant(name, sender, task)).state == "pending":
+            row = HOLDS.insert(tx, id=receipt.id, group_id=name, state="pending", **values)
+            if task is None or (grant := self._lock_grant(name, sender, task)).state == "pending":
                 check_caps(tx, self._policy, row, now)
                 self._log(row, "hold")
-            else:
-                row = self._settle(row, _VERBS[grant.state], "The decision on its task")
-        if row.state == "pending":
-            return receipt
-        return Receipt(id=row.id, created=True, state="queued" if row.state == "approved" else "dropped")
+                return receipt
+            approved = grant.state == "approved"
+            self._settle(row, "approve" if approved else "reject", "The decision on its task")
+        return Receipt(id=row.id, created=True, state="queued" if approved else "dropped")
 
     def _decide(self, hold_id: Id, verb: str, reason: str | None) -> Hold:
         tx, name = self._tx, identifier(hold_id, "hold_id")
@@ -224,37 +225,35 @@ class Holds:
             waiting = HOLDS.all(tx, group_id=grant.group_id, state="pending", identity=grant.sender, task=grant.task)
             decided = [
                 self._settle(row, verb, reason, by_human=True) if row.expires_at > now else self._settle(row, "expire")
-                for row in waiting
+                for row in self._lock_lanes(waiting)
             ]
         return list(map(self._record, decided))
 
     def _lock_grant(self, group: str, sender: Id, task: Id) -> GrantRow:
         return GRANTS.ensure(self._tx, _task(group, sender, task), state="pending")
 
+    def _lock_lanes(self, rows: list[HoldRow], wait: bool = True) -> list[HoldRow]:
+        """Returns the holds whose lanes are now locked."""
+        busy: set[str] = set()
+        for direction, lanes in self._lanes.items():
+            busy |= lock_lanes(lanes, [row.id for row in rows if row.direction == direction], wait=wait)
+        return [row for row in rows if wait or row.id not in busy]
+
     def _settle(self, row: HoldRow, verb: str, reason: str | None = None, by_human: bool = False) -> HoldRow:
-        """An approval of a message that is no longer there becomes a cancellation."""
-        if not self._carry_out(row, verb):
-            verb, reason, by_human = "cancel", "The message had left its queue", False
+        """A decision that can no longer be carried out becomes a cancellation."""
+        lanes = self._lanes[row.direction]
+        if not (verb == "approve" and _release(Queue(lanes), row.id)):
+            past = withdraw(lanes, row.id)
+            if verb == "approve" or past & {"leased", "acked"}:
+                verb, reason, by_human = "cancel", "The message had left its queue", False
         self._log(row, verb, reason, by_human)
         return MOVES.move(self._tx, HOLDS, row, verb, preview=None, forget_at=self._forget_at())
-
-    def _carry_out(self, row: HoldRow, verb: str) -> bool:
-        if verb != "approve":
-            self._queue(row).withdraw(row.id)
-            return True
-        with suppress(NotFound, StateConflict):
-            self._queue(row).approve(row.id)
-            return True
-        return False
 
     def _log(self, row: HoldRow, decision: str, reason: str | None = None, by_human: bool = False) -> None:
         about: dict[str, Any] = {"direction": row.direction, "sender": row.identity, "kind": row.kind, "size": row.size}
         self._audit.add(
             row.group_id, **about, message_id=row.key or row.id, decision=decision, reason=reason, by_human=by_human
         )
-
-    def _queue(self, row: HoldRow) -> Queue:
-        return self._inbox if row.direction == "in" else self._outbox
 
     def _forget_at(self) -> int:
         return self._tx.now() + duration(self._policy.task_ttl, "task_ttl")
@@ -263,6 +262,16 @@ class Holds:
         state = shown_state(row, self._tx.now(), "expired")
         preview = HOLDS.try_open(self._tx, row, "preview") if state == "pending" else None
         return Hold.of(row, group=row.group_id, state=state, preview=preview)
+
+
+def _release(queue: Queue, message_id: str) -> bool:
+    """Whether the message is on its way, be it by an approval that went round the hold."""
+    with suppress(NotFound, StateConflict):
+        queue.approve(message_id)
+        return True
+    with suppress(NotFound):
+        return queue.get(message_id).state in ("queued", "leased", "acked")
+    return False
 
 
 def _task(group: str, sender: Id, task: Id) -> dict[str, str]:

@@ -3,13 +3,15 @@
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
-from persistence.core.inputs import IdField, Record, Value
+from persistence.core.inputs import IdField, Record, Value, words
 from persistence.core.records import RowRecord
 from persistence.vault.records import Opaque, Tally
 
-Words = Annotated[str, Field(repr=False, max_length=4096)]
+Words = Annotated[
+    str, Field(repr=False), AfterValidator(lambda text, info: text and words(text, info.field_name or ""))
+]
 HoldState = Literal["pending", "approved", "rejected", "cancelled", "expired"]
 GrantState = Literal["pending", "approved", "rejected"]
 Way = Literal["in", "out"]

@@ -93,6 +93,7 @@ class HoldRow(Base):
         Index("ix_gw_holds_group", "group_id", "state", "seq"),
         # Not by the state, or PostgreSQL might read it whole for one group's pending holds.
         Index("ix_gw_holds_expires_at", "expires_at", **only("forget_at IS NULL")),
+        Index("ix_gw_holds_pending", "seq", **only("forget_at IS NULL")),
         Index("ix_gw_holds_forget_at", "forget_at", **only("forget_at IS NOT NULL")),
     )
 

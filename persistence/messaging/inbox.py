@@ -29,9 +29,13 @@ class Inbox(Queue):
         *,
         consumer: Id | Iterable[Id] = DEFAULT_CONSUMER,
         addressed: bool = False,
+        late_copies: bool = True,
         **options: Unpack[Options],
     ) -> Receipt:
-        """Store a message, unless the lane has had this key. Each of several consumers gets a copy."""
+        """Store a message, unless the lane has had this key. Each of several consumers gets a copy.
+
+        A redelivery gives one to a consumer that it names anew, unless `late_copies` is False.
+        """
         lanes = self._lanes
         consumers = [consumer] if isinstance(consumer, str | int) else many(consumer, "consumer")
         names = sorted({identifier(name, "consumer") for name in consumers})
@@ -45,6 +49,8 @@ class Inbox(Queue):
             keys = [(message.key, key_space(lanes.queue, name, message.lane, common.sender)) for name in names]
             if message.key and (known := lanes.tx.rows_each(find_keys, keys)):
                 message = message._replace(id=min(row[2] for row in known))
+                if not late_copies:
+                    names = [copy.consumer for copy in lookup.copies(lanes, message.id)] or names
             receipts = []
             for name in names:
                 receipts += put(lanes, name, [message], common)

@@ -182,7 +182,7 @@ class Lanes:
 
     def write(self, message: Stored, erase: bool = False) -> None:
         m = message
-        place = m.id, m.consumer, m.lane_id, m.seq, m.state, m.due_at, m.unapproved
+        place = m.id, m.consumer, m.lane_id, m.seq, m.state, m.not_before, m.due_at, m.unapproved
         self.tx.send_each(_write, [(*place, m.attempts, m.lapses, m.uncertain, m.reason, m.error, erase)])
 
     def write_acked(self, claims: list[Claim], now: int) -> None:
@@ -203,7 +203,7 @@ class Lanes:
                 lane.ready(since)
             self._move(lane, message, "queued")
             message.seq = lane.tail = lane.tail + 1
-            message.due_at = None if message.ttl is None else since + message.ttl
+            message.not_before, message.due_at = since, None if message.ttl is None else since + message.ttl
         self.write(message)
         self.wake(lane.consumer)
 
@@ -345,14 +345,14 @@ def _advance(
 
 @Statement
 def _write(
-    message_id: Str, consumer: Str, lane_id: Int, seq: Int, state: Str, due_at: Int, unapproved: Bool,
-    attempts: Int, lapses: Int, uncertain: Bool, reason: Str, error: Blob, erase: Bool,
+    message_id: Str, consumer: Str, lane_id: Int, seq: Int, state: Str, not_before: Int, due_at: Int,
+    unapproved: Bool, attempts: Int, lapses: Int, uncertain: Bool, reason: Str, error: Blob, erase: Bool,
 ) -> Executable:  # fmt: skip
     return (
         update(MessageRow)
         .where(MessageRow.id == message_id, MessageRow.consumer == consumer)
         .values(lane_id=lane_id, seq=seq, state=state, due_at=due_at, attempts=attempts, lapses=lapses)
-        .values(unapproved=unapproved, uncertain=uncertain, reason=reason, error=error)
+        .values(not_before=not_before, unapproved=unapproved, uncertain=uncertain, reason=reason, error=error)
         .values(payload=case((erase, null()), else_=MessageRow.payload))
         .values(progress=case((erase, null()), else_=MessageRow.progress))
     )

@@ -42,6 +42,6 @@ class Outbox(Queue):
     def renew_lapsed(self) -> int:
         """At startup, before any claim: give the messages whose lifetime has run out a new one. Returns how many.
 
-        None lives more than four lifetimes from when it was first due, and none that may have been sent is renewed.
+        None lives more than four lifetimes from when it joined its lane, and none that may have been sent is renewed.
         """
         return renew_lapsed(self._lanes, self._lanes.tx.now())

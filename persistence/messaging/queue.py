@@ -30,12 +30,6 @@ MOVES = StateMachine(
         "discard": Move("dead"),
     },
 )
-_WITHDRAWN: dict[str, MessageState] = {
-    "queued": "cancelled",
-    "scheduled": "cancelled",
-    "held": "dropped",
-    "dead": "discarded",
-}
 
 
 class Queue:
@@ -152,16 +146,6 @@ class Queue:
     def discard(self, message_id: Id, *, consumer: Id | None = None) -> None:
         """Give up a dead letter, and erase its content."""
         self._close("discard", "discarded", message_id, consumer)
-
-    def withdraw(self, message_id: Id) -> bool:
-        """Cancel, drop or discard a message, as its state asks. Returns False if it is leased, and so stays."""
-        now, copies = self._lanes.tx.now(), self._lanes.lock_copies(identifier(message_id, "message_id"), None)
-        states = [lane.state_of(message) for lane, message in copies]
-        for (lane, message), state in zip(copies, states, strict=True):
-            if state in _WITHDRAWN:
-                self._lanes.close(lane, message, _WITHDRAWN[state], now)
-                self._lanes.save([lane])
-        return "leased" not in states
 
     def mark_all_uncertain(self) -> None:
         """After a restore from a backup: whatever was pending then may have been delivered since."""

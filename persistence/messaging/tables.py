@@ -104,6 +104,7 @@ class MessageRow(Base):
     key_space: Mapped[str | None] = clear()
     size: Mapped[int]
     created_at: Mapped[int]
+    # Once a message that waited outside has joined its lane: when it did.
     not_before: Mapped[int | None]
     ttl: Mapped[int | None]
     # Scheduled: when it joins its lane. Queued or held: when it expires. Dead: when it died.

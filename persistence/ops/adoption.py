@@ -6,15 +6,19 @@ from functools import partial
 from hashlib import sha256
 from typing import Any, Literal, NamedTuple, Protocol
 
+from pydantic import BaseModel
+
 from persistence.core import payloads
 from persistence.core.inputs import Id, Record, identifier
 from persistence.core.scope import KeyName, encode_key
 from persistence.errors import InvalidInput, LimitExceeded, Unreadable
 from persistence.store import Store
 from persistence.unit_of_work import UnitOfWork
+from persistence.vault.policies import Category
 
 Why = Literal["exists", "oversized", "invalid", "full", "read_failed", "remove_failed"]
 _HARMLESS = "exists", "oversized"
+_ONLY_WHOLE = "gw.documents", "gw.snapshots", "gw.deltas"
 _NAMESPACE = "gw.adoption"
 _UNTIL_DONE = timedelta(days=36_500)
 # What one transaction takes at most, but for its last record.
@@ -53,6 +57,7 @@ class AdoptionReport(Record):
 class _Found(NamedTuple):
     category: str
     id: KeyName
+    value: object
     data: bytes
 
 
@@ -92,7 +97,7 @@ def _batches(old: OldStore, left: list[Left]) -> Iterator[list[_Found]]:
             left.append(_failed(category, id_, "read_failed", error))
             continue
         try:
-            batch.append(_Found(category, id_, payloads.encode(value)))
+            batch.append(_Found(category, id_, value, payloads.encode(value)))
             size += len(batch[-1].data)
         except (InvalidInput, LimitExceeded) as error:
             left.append(
@@ -117,14 +122,35 @@ def _store(uow: UnitOfWork, source: str, record: _Found) -> Why | None:
         receipt = sha256(f"{record.category}\0{encode_key(record.id)}\0".encode() + record.data).hexdigest()
         if uow.dedup.seen(receipt, namespace=_receipts(source)):
             return None
-        if not shelf.add(record.id, payloads.decode_as(shelf.category.model, record.data), evict=False):
-            return "exists"
+        value = _typed(shelf.category, record)
     except (InvalidInput, Unreadable):
         return "invalid"
     except LimitExceeded:
-        return "full"
+        return "oversized"
+    try:
+        if not shelf.add(record.id, value, evict=False):
+            return "exists"
+    except (InvalidInput, LimitExceeded) as error:
+        return "invalid" if isinstance(error, InvalidInput) else "full"
     uow.dedup.mark(receipt, _UNTIL_DONE, namespace=_receipts(source))
     return None
+
+
+def _typed(category: Category[Any], record: _Found) -> BaseModel:
+    if category.name in _ONLY_WHOLE:
+        raise InvalidInput("A document cannot be adopted in parts.")
+    if isinstance(record.value, BaseModel):
+        return record.value
+    value: BaseModel = payloads.decode_as(category.model, record.data)
+    if not _has_all_keys(payloads.plain(value), record.value):
+        raise InvalidInput("The model would drop a part of the record.")
+    return value
+
+
+def _has_all_keys(new: object, old: object) -> bool:
+    if isinstance(old, dict):
+        return isinstance(new, dict) and all(key in new and _has_all_keys(new[key], old[key]) for key in old)
+    return not (isinstance(old, list) and isinstance(new, list)) or all(map(_has_all_keys, new, old))
 
 
 def _receipts(source: str) -> str:

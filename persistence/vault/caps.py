@@ -1,7 +1,8 @@
 """Keeps a category within its cap and its lifetime.
 
 A capped category has a counter, which is also the lock that its writers take before any row. Zero stands for
-unknown, so whoever changes a category without knowing its cap just removes the counter.
+unknown, so whoever changes a category without knowing its cap just removes the counter. Maintenance
+removes them all, which also mends one that has gone wrong.
 """
 
 from typing import Any
@@ -51,7 +52,7 @@ def admit(tx: Transaction, category: Category[Any], size: int, may_evict: bool) 
 def count_in(tx: Transaction, category: Category[Any]) -> None:
     """After the insert, so that the new record gives way itself if all others are spared."""
     name, size = category.name, resize(tx, category, 1)
-    if category.cap is None or (excess := size - category.cap) <= 0:
+    if category.cap is None or category.when_full == "refuse" or (excess := size - category.cap) <= 0:
         return
     evicted = 0
     if category.spared_by:
@@ -62,13 +63,11 @@ def count_in(tx: Transaction, category: Category[Any]) -> None:
 
 
 def _expire(tx: Transaction, limit: int) -> int:
-    """Goes by the rows, since this process need not know every category."""
-    name, now, count = "", tx.now(), 0
+    """Goes by the rows, since this process need not know every category, and leaves out those that are locked."""
+    name, now, count, busy = "", tx.now(), 0, _SIZES.clear_unlocked(tx)
     while count < limit and (found := tx.rows(_next_to_expire, name)):
         [(name, first)] = found
-        if first <= now:
-            _SIZES.add(tx, name, 0)
-            _SIZES.clear(tx, name)
+        if first <= now and name not in busy:
             count += tx.change(_delete_expired, name, now, limit - count)
     return count
 

@@ -38,7 +38,8 @@ class Documents:
         deltas = [self._deltas.get((name, place)) for place in range(head.through + 1, head.last + 1)]
         if None in deltas or (head.through and not snapshot):
             raise Unreadable("A part of the document was deleted by other means. Restore a backup, or remove it.")
-        return Document(snapshot=snapshot and snapshot.data, deltas=[one.data for one in deltas if one], last=head.last)
+        parts = {"snapshot": snapshot and snapshot.data, "deltas": [one.data for one in deltas if one]}
+        return Document.trusted({**parts, "last": head.last})
 
     def compact(self, document: Id, snapshot: object, *, through: int) -> None:
         """Replace the snapshot and the deltas up to a number. Later ones stay. With 0 it starts a document."""

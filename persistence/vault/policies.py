@@ -65,4 +65,7 @@ class VaultPolicy(Value):
                     f"The category {category.name!r} is declared twice, or starts with {BUILT_IN!r}. Rename it."
                 )
             taken.add(category.name)
+        for category in self.categories:
+            if (other := category.spared_by) and other not in taken and not other.startswith(BUILT_IN):
+                raise InvalidInput(f"{category.name!r} is spared by {other!r}, which is not declared. Declare it.")
         return self

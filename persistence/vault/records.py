@@ -3,14 +3,15 @@
 from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import AwareDatetime, Field
+from pydantic import AwareDatetime, BeforeValidator, Field
 
+from persistence.core import payloads
 from persistence.core.inputs import IdField, Record, Value
 
 T = TypeVar("T")
 Status = Literal["present", "missing", "unreadable", "unavailable"]
 WelcomeState = Literal["waiting", "in_flight", "failed", "expired"]
-Opaque = Annotated[Any, Field(repr=False)]
+Opaque = Annotated[Any, Field(repr=False), BeforeValidator(payloads.plain)]
 Tally = Annotated[int, Field(ge=0, strict=True)]
 
 

@@ -58,10 +58,10 @@ class Shelf(Generic[B]):
 
     def oldest(self, limit: int, under: KeyName | None = None) -> list[Reading[B]]:
         """The records that were written longest ago, in that order."""
-        return list(map(self._read, self._by_age(under)[: number(limit, "limit")]))
+        return self._still_there(self._by_age(under), limit)
 
     def newest(self, limit: int, under: KeyName | None = None) -> list[Reading[B]]:
-        return list(map(self._read, self._by_age(under)[::-1][: number(limit, "limit")]))
+        return self._still_there(self._by_age(under)[::-1], limit)
 
     def count(self, under: KeyName | None = None) -> int:
         return int(self._tx.value(_count, *self._range(under), self._tx.now()))
@@ -76,14 +76,15 @@ class Shelf(Generic[B]):
         return self._write(id, lambda row: None if row else data, lifetime, evict)
 
     def merge(self, id: KeyName, change: Callable[[B | None], B], *, lifetime: timedelta | None = None) -> B:
-        """Store `change(current)` atomically, and return it. `change` may run twice. An equal value writes nothing."""
+        """Store `change(current)` atomically, and return it. `change` may run twice."""
         results: list[B] = []
 
         def merged(row: VaultRow | None) -> bytes | None:
             current = self._open(row)
             before = None if current is None else payloads.encode(current)  # `change` may edit it in place.
             results.append(change(current))
-            return None if (data := self._encode(results[-1])) == before else data
+            data = self._encode(results[-1])
+            return None if results[-1] is current and data == before and lifetime is None else data
 
         self._write(id, merged, lifetime)
         return results[-1]
@@ -159,17 +160,17 @@ class Shelf(Generic[B]):
 
     def _encode(self, value: B) -> bytes:
         model = self.category.model
-        if not isinstance(value, model):
+        if type(value) is not model:
             raise InvalidInput(
                 f"The category {self.category.name!r} holds {model.__name__}, not {type(value).__name__}."
             )
         data = payloads.encode(value)
         with suppress(Unreadable):
-            if payloads.decode_as(model, data).model_dump(warnings=False) == value.model_dump(warnings=False):
+            if payloads.decode_as(model, data) == value:
                 return data
         raise InvalidInput(
-            f"This {model.__name__} would not come back from JSON as it is. "
-            "Give its bytes or secret fields a serializer, and keep to JSON values elsewhere."
+            f"This {model.__name__} would not come back from its JSON as it is. Look for bytes or secrets without a "
+            "serializer, excluded or computed fields, one-way aliases, and models in loosely typed fields."
         )
 
     def _open(self, row: VaultRow | None) -> B | None:
@@ -197,11 +198,17 @@ class Shelf(Generic[B]):
             value, status = None, "unreadable"
         except _UNAVAILABLE:
             value, status = None, "unavailable"
-        id_, expires_at = decode_key(path.removeprefix(self._prefix)), row and optional_datetime(row.expires_at)
+        id_: object = path.removeprefix(self._prefix)
+        with suppress(ValueError, IndexError):  # The damage may be in the id.
+            id_ = decode_key(str(id_))
+        expires_at = row and optional_datetime(row.expires_at)
         return Reading.trusted({"id": id_, "status": status, "value": value, "expires_at": expires_at})
 
     def _alive(self, row: VaultRow | None) -> VaultRow | None:
         return row if row is None or row.expires_at is None or row.expires_at > self._tx.now() else None
+
+    def _still_there(self, paths: list[str], limit: int) -> list[Reading[B]]:
+        return [one for one in map(self._read, paths[: number(limit, "limit")]) if one.status != "missing"]
 
     def _by_age(self, under: KeyName | None) -> list[str]:
         return [path for _, path in sorted(self._tx.rows(_ages, *self._range(under), self._tx.now()))]

@@ -13,7 +13,7 @@ from persistence.vault.shelf import Shelf
 from persistence.vault.vault import Vault
 
 MOVES = StateMachine("welcome", {"fail": Move("in_flight")})
-_KEPT_EXPIRED = timedelta(days=7)
+_KEPT_EXPIRED = timedelta(days=1)
 
 
 class Welcomes:
@@ -25,9 +25,11 @@ class Welcomes:
         self._shelf: Shelf[Welcome] = Vault(tx, policy)["gw.welcomes"]
 
     def add(self, welcome_id: Id, peer: Id, message: object) -> bool:
-        """It is due at once. Returns False if the id has one."""
+        """It is due at once. Returns False if the id has one that has not expired."""
         welcome = Welcome(peer=identifier(peer, "peer"), message=message, retry_at=self._in(), expires_at=self._end())
-        return self._shelf.add(identifier(welcome_id, "welcome_id"), welcome)
+        self._lock()
+        name = identifier(welcome_id, "welcome_id")
+        return self._shelf.merge(name, lambda old: old if old and old.state != "expired" else welcome) is welcome
 
     def get(self, welcome_id: Id) -> Welcome | None:
         return self._shelf.get(identifier(welcome_id, "welcome_id"))
@@ -52,7 +54,7 @@ class Welcomes:
         return self._shelf.delete(identifier(welcome_id, "welcome_id"))
 
     def fail(self, welcome_id: Id, retry_after: timedelta | None = None) -> Welcome:
-        """Without a time, it waits for `repair`."""
+        """Without a time, only `repair` makes it due again."""
         name = identifier(welcome_id, "welcome_id")
         retry_at = None if retry_after is None else self._in(duration(retry_after, "retry_after", zero=True))
         self._lock()

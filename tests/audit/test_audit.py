@@ -5,7 +5,19 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from persistence import AuditPolicy, Scope, classify, errors
-from tests.helpers import CHAT, DAY, PRIVATE, SECOND, Each, everything, flip, race_units, start_python
+from tests.helpers import (
+    CHAT,
+    DAY,
+    PRIVATE,
+    SECOND,
+    Each,
+    everything,
+    flip,
+    only_postgres,
+    overtake,
+    race_units,
+    start_python,
+)
 
 
 def add(uow, group="g", sender="s", decision="drop", count=1, **fields):
@@ -58,7 +70,7 @@ def test_rows_in_a_joined_transaction_are_numbered_and_capped_at_its_commit(open
     assert [row.seq for row in rows(store)] == [4, 5]
 
 
-@pytest.mark.parametrize("kind", ["postgres"])
+@only_postgres
 def test_a_reader_misses_no_row_when_commits_overtake(store, audit):
     with store.unit_of_work() as uow:
         add(uow, sender="slow")
@@ -67,11 +79,31 @@ def test_a_reader_misses_no_row_when_commits_overtake(store, audit):
     assert [row.sender for row in seen.items + audit.read(after=seen.cursor).items] == ["quick", "slow"]
 
 
-@pytest.mark.parametrize("kind", ["postgres"])
+@only_postgres
 def test_units_that_write_the_logs_in_other_orders_do_not_deadlock(store):
     steps = [add, lambda uow: uow.events.append("t"), lambda uow: uow.transcript.add("g", 1, direction="in")]
     units = [lambda uow, way=way: [step(uow) for step in steps[::way]] for way in (1, -1, 1, -1)]
     assert all(isinstance(result, list) for _ in range(15) for result in race_units(store, *units))
+
+
+@only_postgres
+def test_a_unit_that_reads_its_own_rows_takes_the_locks_in_the_same_order(store):
+    def append(uow):
+        uow.events.append("t"), add(uow)
+
+    assert overtake(store, lambda uow: append(uow) or len(uow.audit.read().items), append) == (1, None)
+
+
+@only_postgres
+def test_after_a_flood_neither_a_trim_nor_a_read_goes_through_the_whole_log(open_store, engine):
+    store = open_store(audit=AuditPolicy(max_sender_rows=2))
+    store.run(lambda uow: add(uow, decision="deny", count=5000))
+    with engine.connect() as connection:
+        connection.execution_options(isolation_level="AUTOCOMMIT").exec_driver_sql("VACUUM ANALYZE gw_audit")
+    with open_store(audit=AuditPolicy(max_sender_rows=2)).unit_of_work() as uow:
+        add(uow, "h", "other", count=3)
+        assert len(uow.audit.read("h").items) == 2
+        assert uow._tx.link.command("SELECT pg_stat_get_xact_tuples_returned('uq_gw_audit_seq'::regclass)")[0][0] < 100
 
 
 def test_the_default_classes(store):
@@ -145,6 +177,8 @@ def test_among_equals_the_longest_idle_gives_way(open_store):
     for name in "zyxwv":
         store.run(lambda uow, name=name: add(uow, sender=name))
     assert list(senders(store)) == ["x", "w", "v"]
+    store.run(lambda uow: [add(uow, sender=name) for name in "edcba"])
+    assert list(senders(store)) == ["c", "b", "a"]
 
 
 def test_a_full_log_takes_from_the_largest_group(open_store):

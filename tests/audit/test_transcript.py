@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 
 from persistence import TranscriptPolicy, errors
+from persistence.audit.fair_log import FairLog
 from persistence.testing.factories import TranscriptEntryFactory
 from tests.helpers import CHAT, DAY, Each, flip
 
@@ -80,3 +81,20 @@ def test_age_removes_rows(store, make, clock):
     make(TranscriptEntryFactory)
     clock.advance(29 * DAY), say(store, "g", "s", "new"), clock.advance(DAY)
     assert store.maintain().done["transcript.aged"] == 1 and said(store) == [("g", "s", "new")]
+
+
+@pytest.mark.parametrize("cap", ["max_group_bytes", "max_bytes"])
+def test_one_large_row_of_the_largest_sender_pays_for_all(open_store, cap):
+    store = open_store(transcript=TranscriptPolicy(**{cap: 10_000}))
+    for n in range(5):
+        say(store, "g" if cap == "max_group_bytes" else n, n, "x" * (1900 + n), *[1] * 50)
+    say(store, "g", "new", "x" * 800)
+    assert Counter(sender for _, sender, _ in said(store)) == {**dict.fromkeys("0123", 51), "4": 50, "new": 1}
+
+
+def test_many_tiny_rows_before_a_large_one_go_in_a_few_passes(open_store, monkeypatch):
+    store, passes, delete = open_store(transcript=TranscriptPolicy(max_bytes=100_000)), [], FairLog._delete
+    say(store, "g", "s", *[1] * 2000, "x" * 97_000)
+    monkeypatch.setattr(FairLog, "_delete", lambda *arguments: passes.append(1) or delete(*arguments))
+    say(store, "g", "s", "x" * 2980)
+    assert len(said(store)) == 2 + 16 and len(passes) < 10

@@ -1,8 +1,10 @@
+from contextlib import suppress
+
 import pytest
 
 from persistence import GroupPolicy, OwnJoin, errors
 from persistence.testing.factories import DoorFactory, InviteFactory, JoinRequestFactory, KnockFactory
-from tests.helpers import DAY, Each, everything, flip, ids, overtake, race_units, winners
+from tests.helpers import DAY, MOMENT, Each, everything, flip, ids, overtake, race_units, winners
 
 
 class Way:
@@ -81,6 +83,8 @@ def test_a_key_package_has_one_open_request(way):
     assert isinstance(second, errors.Conflict)
     way.requests.reject("a")
     assert way.receive(way.gate(), "b", key_package="k").created and way.requests.by_key_package("k").id == "b"
+    way.requests.refuse(gate := way.gate(), "c", identity="i", key_package="k")
+    assert way.requests.by_key_package("k").id == "b" and way.requests.count_ledger(gate) == 1
 
 
 def test_a_request_lapses_at_its_time_whether_or_not_maintenance_runs(way, clock):
@@ -159,7 +163,7 @@ def test_an_invites_ledger_is_counted_and_dropped(store, make, invites, join_req
     _, rejected, approving, approved = (make(JoinRequestFactory, invite=invite).id for _ in range(4))
     join_requests.reject(rejected), join_requests.begin_approval(approving), join_requests.begin_approval(approved)
     join_requests.approve(approved), make(JoinRequestFactory)
-    assert invites.count_ledger(invite.id) == 2
+    assert join_requests.count_ledger(invite.id) == 2
     with pytest.raises(errors.StateConflict, match="Revoke it first"):
         invites.drop_ledger(invite.id)
     clock.advance(DAY)
@@ -194,3 +198,18 @@ def test_a_door_that_closes_takes_no_more_knocks_but_keeps_those_that_wait(store
         store, lambda uow: uow.doors.close(knock.door), lambda uow: KnockFactory(uow=uow, door=knock.door)
     )
     assert isinstance(late, errors.StateConflict) and knocks.begin_approval(knock.id).state == "approving"
+
+
+def test_a_request_that_lapses_during_its_approval_takes_no_use(open_store, make, invites, clock):
+    def tick():
+        clock.advance(MOMENT)
+        return clock()
+
+    ticking, outcomes = open_store(clock=tick), set()
+    for ticks in range(1, 6):
+        request = make(JoinRequestFactory)
+        clock.now = request.expires_at - ticks * MOMENT
+        with ticking.unit_of_work() as uow, suppress(errors.StateConflict):
+            uow.join_requests.begin_approval(request.id)
+        outcomes.add((Each(ticking, "join_requests").get(request.id).state, invites.get(request.invite).uses))
+    assert outcomes == {("lapsed", 0), ("approving", 1)}

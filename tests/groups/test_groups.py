@@ -14,7 +14,9 @@ from tests.helpers import CHAT, drain, everything, flip, ids, overtake
 
 
 def test_a_group_keeps_its_fields(groups, clock):
-    settings = GroupSettings(name="n", purpose="p", policy={"a": [1]}, pinned_consumers=[1], safety_overrides={"x": 0})
+    settings = GroupSettings(
+        name="n\ud83d", purpose="p", policy={"a": [1]}, pinned_consumers=[1], safety_overrides={"x": 0}
+    )
     made = groups.create(5, settings, status="joining", origin="invite", epoch=3)
     assert made == groups.get("5") and (made.settings, made.status, made.origin, made.epoch) == (
         settings,
@@ -148,12 +150,13 @@ def test_an_own_commitment_is_revealed_once(store, comparisons):
 
 
 def test_a_restart_drops_unrevealed_commitments_and_cancels_their_messages(comparisons, outbox, raw):
-    messages = {peer: outbox.enqueue(peer, peer).id for peer in ("leased", "queued", "revealed")}
+    messages = {peer: outbox.enqueue(peer, peer).id for peer in ("leased", "crashed", "queued", "revealed")}
     for peer, message in messages.items():
         comparisons.commit("g", 0, peer, "nonce", message_id=message)
-    outbox.claim(), comparisons.reveal("g", 0, "revealed"), flip(raw, "gw_own_commitments", "secret", "peer = 'queued'")
+    outbox.claim(), outbox.claim(worker="w"), outbox.expire_leases("w")
+    comparisons.reveal("g", 0, "revealed"), flip(raw, "gw_own_commitments", "secret", "peer = 'queued'")
     dropped = comparisons.drop_unrevealed()
-    assert (dropped.commitments, dropped.in_flight) == (2, [messages["leased"]])
+    assert (dropped.commitments, dropped.in_flight) == (3, [messages["leased"]])
     assert drain(outbox) == ["revealed"] and raw("SELECT * FROM gw_own_commitments") == []
 
 

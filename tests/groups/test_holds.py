@@ -1,8 +1,25 @@
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 
 from persistence import GroupPolicy, InboxPolicy, errors
 from persistence.testing.factories import HoldFactory
-from tests.helpers import CHAT, DAY, MINUTE, Each, drain, everything, flip, ids, overtake, race
+from tests.helpers import (
+    CHAT,
+    DAY,
+    MINUTE,
+    Each,
+    drain,
+    elsewhere,
+    everything,
+    flip,
+    ids,
+    only_postgres,
+    overtake,
+    race,
+    race_units,
+    winners,
+)
 
 
 def decisions(audit):
@@ -56,10 +73,10 @@ def test_a_hold_expires_by_its_own_time(store, holds, inbox, audit, clock):
 def test_a_resend_is_held_once_and_nobody_suppresses_anothers_message(holds, inbox):
     first, again, other = hold(holds, key=1), hold(holds, key=1), hold(holds, key=1, identity="q")
     assert (again.id, again.created, again.state, other.created) == (first.id, False, "held", True)
-    holds.approve(first.id), holds.reject(other.id)
-    for identity, state in (("p", "queued"), ("q", "dropped")):
-        receipt = hold(holds, key=1, identity=identity, consumer=["default", "new"])
-        assert receipt.state == state == inbox.get(receipt.id, consumer="new").state
+    assert not hold(holds, "other text", key=1, consumer=["default", "new"]).created
+    holds.approve(first.id)
+    assert not hold(holds, "other text", key=1, consumer=["new", "default"]).created
+    assert drain(inbox, consumer="new") == [] and drain(inbox) == ["x"] and ids(holds.page().items) == [other.id]
 
 
 @pytest.mark.parametrize("whose", ["group", "identity", "instance"])
@@ -93,7 +110,7 @@ def test_a_message_that_was_evicted_cannot_be_approved(open_store, inbox):
     with pytest.raises(errors.StateConflict, match="left its queue"):
         holds.approve(first)
     assert [one.state for one in holds.approve_task("g", "p", "t")] == ["cancelled", "cancelled", "approved"]
-    assert drain(inbox) == [2] and len(inbox.dead_letters().items) == 2
+    assert drain(inbox) == [2] and inbox.dead_letters().items == []
 
 
 def test_a_damaged_preview_keeps_no_list_from_loading(holds, raw):
@@ -140,3 +157,38 @@ def test_an_undecided_task_never_ages_out(store, holds, clock):
     for _ in range(2):
         clock.advance(1000 * DAY), store.maintain()
     assert [one.task for one in holds.grants("g").items] == ["undecided"] and holds.grant("g", "p", "decided") is None
+
+
+def test_the_log_claims_no_rejection_of_a_message_that_went_round_its_hold(holds, inbox, audit):
+    delivered, queued = hold(holds).id, hold(holds).id
+    inbox.approve(delivered), drain(inbox), inbox.approve(queued)
+    with pytest.raises(errors.StateConflict, match="left its queue"):
+        holds.reject(delivered)
+    holds.cancel(delivered), holds.approve(queued)
+    assert decisions(audit)[2:] == ["cancel", "approve"] and drain(inbox) == ["x"]
+
+
+@only_postgres
+def test_maintenance_passes_over_a_hold_whose_lane_is_busy(store, holds, clock):
+    hold(holds), holds.send("g", CHAT, "x", identity="p"), clock.advance(7 * DAY)
+    with store.unit_of_work() as uow:
+        uow.inbox.receive(CHAT, "busy")
+        assert elsewhere(store.maintain).done["holds.expired"] == 1
+    assert store.maintain().done["holds.expired"] == 1
+
+
+@only_postgres
+@pytest.mark.parametrize("end", [lambda uow: uow.groups.delete("g"), lambda uow: uow.holds.approve_task("g", "p", "t")])
+def test_lanes_are_locked_in_the_order_of_an_ack(store, holds, end):
+    for lane in "ba":
+        holds.receive("g", lane, "x", identity="p", task="t")
+    with ThreadPoolExecutor(1) as thread, store.unit_of_work() as uow:
+        uow.inbox.receive("a", "x")
+        wait([ending := thread.submit(race_units, store, end)], timeout=0.3)
+        uow.inbox.receive("b", "x")
+    assert winners(ending.result())
+
+
+def test_a_lifetime_of_zero_is_refused(holds):
+    with pytest.raises(errors.InvalidInput):
+        hold(holds, ttl=0 * DAY)

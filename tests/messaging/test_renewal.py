@@ -34,10 +34,8 @@ def test_a_message_that_fell_due_while_nobody_was_there_is_renewed_too(outbox, c
     assert outbox.renew_lapsed() == 1 and drain(outbox) == ["x"]
 
 
-def test_withdrawing_ends_a_message_in_any_state_but_leased(outbox, clock):
-    dead, leased = outbox.enqueue("dead", 1).id, outbox.enqueue("leased", 1).id
-    outbox.fail(outbox.claim(2)[0], "no", permanent=True)
-    others = [outbox.enqueue(CHAT, 1, **options).id for options in ({}, {"held": True}, {"not_before": clock() + DAY})]
-    assert [outbox.withdraw(one) for one in (leased, dead, *others, "unknown")] == [False] + [True] * 5
-    states = [outbox.get(one).state for one in (leased, dead, *others)]
-    assert states == ["leased", "discarded", "cancelled", "dropped", "cancelled"]
+def test_time_spent_held_or_dead_uses_up_no_lifetime(outbox, clock):
+    held, dead = outbox.enqueue("a", "held", held=True).id, outbox.enqueue("b", "dead").id
+    outbox.fail(outbox.claim()[0], "no", permanent=True, sent=False), clock.advance(100 * DAY)
+    outbox.approve(held), outbox.retry(dead), clock.advance(8 * DAY)
+    assert outbox.renew_lapsed() == 2

@@ -1,6 +1,7 @@
 import pytest
+from pydantic import BaseModel, SecretStr
 
-from persistence import KeyPackage, VaultPolicy
+from persistence import Category, KeyPackage, VaultPolicy
 from persistence.ops.adoption import adopt
 from tests.helpers import PRIVATE, Each, race, run_python
 
@@ -94,3 +95,31 @@ def test_a_process_that_is_killed_between_the_commit_and_the_removal_resumes(db,
 def test_two_passes_at_once_store_each_record_once(store, packages):
     race(*[lambda: adopt(store, old(20))] * 2)
     assert packages.count() == 20
+
+
+def test_a_record_that_would_lose_something_stays(open_store):
+    class Login(BaseModel):
+        password: SecretStr | None = None
+
+    class Hosts(BaseModel):
+        logins: list[Login]
+
+    store = open_store(vault=VaultPolicy(categories=[Category("logins", Login), Category("hosts", Hosts)]))
+    source = {
+        ("logins", "secret"): Login(password=PRIVATE),
+        ("logins", "other model"): KeyPackage(data=1),
+        ("hosts", "unknown key"): {"logins": [{"passphrase": PRIVATE}]},
+        ("gw.blocks", "odd key"): {"self": 1},
+        ("gw.deltas", ("d", 1)): {"data": 1},
+    }
+    assert reasons(adopt(store, Old(source))) == {id_: "invalid" for _, id_ in source}
+
+
+def test_large_records_are_committed_a_few_at_a_time(store, packages):
+    class Watched(Old):
+        def remove(self, category, id_):
+            stored.append(packages.count())
+
+    stored = []
+    adopt(store, Watched({(PACKAGES, n): {"data": "x" * (2 << 20)} for n in range(3)}))
+    assert stored == [2, 2, 3]

@@ -175,3 +175,8 @@ def test_racing_on_a_document(store, documents):
     assert parts(loaded) == ("xx", [], 2)
     _, second = overtake(store, lambda uow: uow.documents.remove("d"), lambda uow: uow.documents.append("d", "late"))
     assert isinstance(second, errors.StateConflict)
+
+
+def test_a_built_in_record_takes_a_model_as_any_payload_does(documents):
+    documents.append("d", Slot(item=1))
+    assert documents.load("d").deltas == [{"item": "1", "published_at": None}]

@@ -3,10 +3,21 @@ from datetime import UTC, datetime
 from typing import Any
 
 import pytest
-from pydantic import BaseModel, ConfigDict, SecretStr
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator
 
 from persistence import Category, Keyring, VaultPolicy, errors
-from tests.helpers import CHAT, DAY, PRIVATE, Each, everything_about, flip, overtake, race_units
+from tests.helpers import (
+    CHAT,
+    DAY,
+    PRIVATE,
+    Each,
+    elsewhere,
+    everything_about,
+    flip,
+    only_postgres,
+    overtake,
+    race_units,
+)
 
 
 class Note(BaseModel):
@@ -70,7 +81,11 @@ def test_a_value_that_would_not_come_back_is_refused(declare, notes):
     class Login(BaseModel):
         password: SecretStr
 
-    for shelf, value in ((declare(model=Login), Login(password=PRIVATE)), (notes, Note(text=PRIVATE.encode()))):
+    class Token(BaseModel):
+        token: str = Field("", exclude=True)
+
+    for value in (Login(password=PRIVATE), Token(token=PRIVATE), Note(text=PRIVATE.encode()), Note(text=Note())):
+        shelf = declare(model=type(value))
         with pytest.raises(errors.InvalidInput, match="would not come back") as caught:
             shelf.put("k", value)
         assert PRIVATE not in everything_about(caught.value)
@@ -82,7 +97,12 @@ def test_a_category_is_declared_once(store, notes):
     for target, category in ((store, NOTES), (store, "notes"), (notes.store, replace(NOTES, cap=1)), (store, [])):
         with pytest.raises(errors.InvalidInput, match="not declared"):
             target.run(lambda uow, category=category: uow.vault[category].put("k", Note()))
-    for categories in ([NOTES, replace(NOTES, version=2)], [replace(NOTES, name="gw.blocks")], ["notes"]):
+    for categories in (
+        [NOTES, replace(NOTES, version=2)],
+        [replace(NOTES, name="gw.blocks")],
+        ["notes"],
+        [replace(NOTES, spared_by="typo")],
+    ):
         with pytest.raises(errors.InvalidInput):
             VaultPolicy(categories=categories)
     for change in ({"model": dict}, {"cap": 0}, {"lifetime": 5}, {"when_full": "drop"}, {"version": 0}, {"name": 5}):
@@ -184,6 +204,7 @@ def test_an_older_record_is_read_with_the_newer_model_or_is_unreadable(declare, 
     class Counted(BaseModel):
         text: int
         unit: str = "pieces"
+        _lookup = field_validator("text", mode="before")(lambda text: {1: 1}[text])
 
     notes.put("fits", Note(text=1)), notes.put("fails", Note(text=PRIVATE))
     newer = declare(model=Counted, version=2)
@@ -223,3 +244,43 @@ def test_racing_writers_keep_to_the_cap(declare):
         race_units(notes.store, *(lambda uow, n=n: uow.vault["notes"].put(n, Note()) for n in range(8))) == [None] * 8
     )
     assert notes.count() == 3
+
+
+def test_only_a_merge_that_hands_back_its_argument_writes_nothing(declare, clock):
+    notes, start = declare(lifetime=2 * DAY), clock()
+    fill(notes, "abc"), clock.advance(DAY)
+    (
+        notes.merge("a", lambda old: old),
+        notes.merge("b", Note.model_copy),
+        notes.merge("c", lambda old: old, lifetime=9 * DAY),
+    )
+    assert [(notes.read(name).expires_at - start).days for name in "abc"] == [2, 3, 10]
+
+
+def test_a_refusing_category_never_evicts(declare):
+    notes = declare(cap=2)
+    fill(notes, "k")
+    with notes.store.unit_of_work() as uow:
+        uow.vault["notes"].merge("a", lambda _: uow.vault["notes"].put("b", Note()) or Note())
+    assert notes.get("k")
+
+
+def test_maintenance_mends_a_count_after_rows_were_deleted_by_hand(declare, raw):
+    notes = declare(cap=2)
+    fill(notes, "ab"), raw("DELETE FROM gw_vault"), notes.store.maintain(), fill(notes, "cd")
+    assert set(load(notes)) == set("cd")
+
+
+@only_postgres
+def test_maintenance_passes_over_a_category_that_is_being_written(declare, clock):
+    notes = declare(cap=5, lifetime=DAY)
+    fill(notes, "a"), clock.advance(DAY)
+    with notes.store.unit_of_work() as uow:
+        uow.vault["notes"].put("b", Note())
+        assert elsewhere(notes.store.maintain).done["vault.expired"] == 0
+    assert notes.store.maintain().done["vault.expired"] == 1
+
+
+def test_a_damaged_id_keeps_nothing_from_loading(notes, raw):
+    fill(notes, "ab"), raw("UPDATE gw_vault SET path = replace(path, '=a', '+a')")
+    assert load(notes) == {"+a": "unreadable", "b": "b"}

@@ -25,8 +25,9 @@ def test_it_expires_when_its_lifetime_or_its_retries_run_out(open_store, clock):
         "expired",
         None,
     )
-    clock.advance(7 * DAY)
-    assert welcomes.get("untried") is None
+    assert welcomes.add("tried", "peer", "again")
+    clock.advance(DAY)
+    assert welcomes.get("untried") is None and welcomes.get("tried").message == "again"
 
 
 def test_repair_at_startup(open_store, clock, raw):

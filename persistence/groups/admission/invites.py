@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from sqlalchemy import Executable, delete, func, select
+from sqlalchemy import Executable, delete
 
 from persistence.core.clock import duration, instant
 from persistence.core.inputs import Id, identifier, number
@@ -64,10 +64,6 @@ class Invites:
         """Erase its secret, and let its pending requests lapse. Those being approved can finish."""
         return self._record(_revoke(self._tx, lock_invite(self._tx, invite_id)))
 
-    def count_ledger(self, invite_id: Id) -> int:
-        """How many of its requests are remembered, without those that are approved or being approved."""
-        return int(self._tx.value(_count_unapproved, identifier(invite_id, "invite_id")))
-
     def drop_ledger(self, invite_id: Id) -> int:
         """Forget the requests of a revoked or expired invite, but for those being approved. Returns how many."""
         row = lock_invite(self._tx, invite_id)
@@ -102,12 +98,6 @@ def _revoke(tx: Transaction, row: InviteRow) -> InviteRow:
     for request in JOIN_REQUESTS.all(tx, "exclusive", gate=row.id, state="pending"):
         JOIN_REQUESTS.update(tx, request, state="lapsed", body=None)
     return INVITES.update(tx, row, revoked=True, secret=None)
-
-
-@Statement
-def _count_unapproved(invite: Str) -> Executable:
-    own = select(func.count()).where(JoinRequestRow.gate == invite)
-    return own.where(JoinRequestRow.state.not_in(("approving", "approved")))
 
 
 @Statement

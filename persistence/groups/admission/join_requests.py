@@ -39,8 +39,7 @@ class JoinRequests(Requests[JoinRequestRow, JoinRequest]):
         if (status := status_of(invite, self._tx.now())) != "open":
             raise StateConflict(f"The invite is {status}, so the request cannot be approved. Reject it.")
         JOIN_REQUESTS.open(self._tx, row, "body")  # A use must not go to a request that nobody can read.
-        INVITES.update(self._tx, invite, uses=invite.uses + 1)
-        return self._record(self._move(row, "begin approving"))
+        return self._move_with_use(invite, row, "begin approving", 1)
 
     def approve(self, request_id: Id) -> JoinRequest:
         return self._record(self._move(self._lock(request_id), "approve"))
@@ -48,9 +47,8 @@ class JoinRequests(Requests[JoinRequestRow, JoinRequest]):
     def release(self, request_id: Id) -> JoinRequest:
         """The member was certainly not added: the request is pending again, and the use is free."""
         invite, row = self._lock_both(request_id, "release")
-        INVITES.update(self._tx, invite, uses=invite.uses - 1)
         lapse_at = self._tx.now() if invite.revoked else row.expires_at
-        return self._record(self._move(row, "release", expires_at=lapse_at))
+        return self._move_with_use(invite, row, "release", -1, expires_at=lapse_at)
 
     def page(
         self, invite: Id | None = None, *, state: RequestState = "pending", limit: int = 50, cursor: str | None = None
@@ -63,6 +61,13 @@ class JoinRequests(Requests[JoinRequestRow, JoinRequest]):
         row = self._lock(request_id)
         self._check(row, verb)
         return invite, row
+
+    def _move_with_use(
+        self, invite: InviteRow, row: JoinRequestRow, verb: str, uses: int, **values: int
+    ) -> JoinRequest:
+        moved = self._move(row, verb, **values)  # First, since the request may lapse at any moment.
+        INVITES.update(self._tx, invite, uses=invite.uses + uses)
+        return self._record(moved)
 
     def _lock_gate(self, gate: str) -> Gate:
         policy, invite = self._policy, lock_invite(self._tx, gate)

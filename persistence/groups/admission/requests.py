@@ -24,6 +24,7 @@ from persistence.groups.policies import GroupPolicy
 Q = TypeVar("Q", bound=RequestRow)
 R = TypeVar("R", bound=Request)
 
+_TAKEN = "approving", "approved"
 MOVES = StateMachine(
     "request",
     {
@@ -65,9 +66,15 @@ class Requests(ABC, Generic[Q, R]):
         return None if row is None else self._record(row)
 
     def by_key_package(self, key_package: Id) -> R | None:
-        """The newest that came with this key package."""
-        found = self._page([self._model.key_package == identifier(key_package, "key_package")], 1, None, False)
-        return next(iter(found.items), None)
+        """The newest that came with this key package. One that is open or approved goes before the others."""
+        own = self._model.key_package == identifier(key_package, "key_package")
+        live = in_any(self._model, _TAKEN) | state_is(self._model, "pending", self._tx.now())
+        found = self._page([own, live], 1, None, False).items or self._page([own], 1, None, False).items
+        return next(iter(found), None)
+
+    def count_ledger(self, gate: Id) -> int:
+        """How many are remembered for an invite or door, without those that are approved or being approved."""
+        return int(self._tx.value(_counting_ledger(self._model), identifier(gate, self._gate_name)))
 
     def reject(self, request_id: Id) -> R:
         return self._record(self._move(self._lock(request_id), "reject"))
@@ -154,6 +161,14 @@ def _counting(model: Any, column: str) -> Statement:
     def count(value: Str, now: Int) -> Executable:
         waiting = (model.state == "approving") | (model.expires_at > now)
         return select(func.count()).where(getattr(model, column) == value, model.state.in_(OPEN), waiting)
+
+    return Statement(count)
+
+
+@cache
+def _counting_ledger(model: Any) -> Statement:
+    def count(gate: Str) -> Executable:
+        return select(func.count()).where(model.gate == gate, model.state.not_in(_TAKEN))
 
     return Statement(count)
 

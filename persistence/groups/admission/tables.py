@@ -64,6 +64,7 @@ def _constraints(table: str) -> tuple[Any, ...]:
         Index(f"ix_{table}_key_package", "key_package", "seq"),
         Index(f"ix_{table}_gate", "gate", "state"),
         Index(f"ix_{table}_identity", "identity", "state"),
+        Index(f"ix_{table}_state", "state", "seq"),
         Index(f"ix_{table}_expires_at", "expires_at", **only("state = 'pending'")),
         Index(f"ix_{table}_forget_at", "forget_at"),
     )
