@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
@@ -17,6 +18,7 @@ from tests.helpers import (
     only_postgres,
     overtake,
     race_units,
+    winners,
 )
 
 
@@ -284,3 +286,16 @@ def test_maintenance_passes_over_a_category_that_is_being_written(declare, clock
 def test_a_damaged_id_keeps_nothing_from_loading(notes, raw):
     fill(notes, "ab"), raw("UPDATE gw_vault SET path = replace(path, '=a', '+a')")
     assert load(notes) == {"+a": "unreadable", "b": "b"}
+
+
+@only_postgres
+@pytest.mark.parametrize("remove", [lambda notes: notes.delete("a"), lambda notes: notes.clear()])
+def test_a_removal_waits_for_a_capped_category_before_it_takes_a_row(declare, remove):
+    notes = declare(cap=5)
+    notes.put("a", Note())
+    with ThreadPoolExecutor(1) as thread, notes.store.unit_of_work() as uow:
+        uow.vault["notes"].put("b", Note())
+        removal = thread.submit(race_units, notes.store, lambda other: remove(other.vault["notes"]))
+        wait([removal], timeout=0.2)
+        uow.vault["notes"].put("a", Note(count=1))
+    assert winners(removal.result()) and notes.get("a") is None
