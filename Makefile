@@ -27,9 +27,9 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
 	@touch $@
 
-# Needs uv. The demo's versions hold for the others, since all three share one environment.
-COMPILE := uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-header --no-annotate --extra postgres --group build
+# Needs uv. The tests' versions hold for the others, since all three share one environment.
+COMPILE := uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-header --no-annotate --group build
 lock:
-	$(COMPILE) -o requirements/demo.txt
-	$(COMPILE) -o requirements/test.txt -c requirements/demo.txt --group test --extra testing
-	$(COMPILE) -o requirements/bench.txt -c requirements/test.txt --group bench
+	$(COMPILE) -o requirements/test.txt --group test --all-extras
+	$(COMPILE) -o requirements/demo.txt -c requirements/test.txt --extra postgres
+	$(COMPILE) -o requirements/bench.txt -c requirements/test.txt --group bench --extra postgres --extra openai-agents
