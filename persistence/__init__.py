@@ -5,16 +5,15 @@ from typing import TYPE_CHECKING
 from persistence import errors
 from persistence.audit.classes import AuditFacts, classify
 from persistence.audit.policies import AuditPolicy, TranscriptPolicy
-from persistence.core.opening import upgrade
+from persistence.core.opening import prepare_engine, upgrade
 from persistence.core.paging import Page
 from persistence.core.retention import MaintenanceReport
 from persistence.core.scope import Scope
 from persistence.core.tables import include_name
 from persistence.delivery import Defer, Permanent, RetryAfter
-from persistence.dialects import prepare_engine
 from persistence.groups.policies import GroupPolicy
 from persistence.messaging.policies import DedupPolicy, EventPolicy, InboxPolicy, OutboxPolicy, ShardPolicy
-from persistence.messaging.records import Claim, Entry, Event, EventPage, LaneStatus, Message, Receipt
+from persistence.messaging.records import Claim, Entry, Event, EventPage, LaneStatus, Message, QueueStatus, Receipt
 from persistence.sealing.keyring import Keyring
 from persistence.sealing.redaction import redact
 from persistence.store import Store
@@ -186,6 +185,7 @@ __all__ = [
     "Project",
     "ProjectSummary",
     "ProviderSession",
+    "QueueStatus",
     "Reading",
     "Receipt",
     "Reconciled",

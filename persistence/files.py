@@ -37,6 +37,8 @@ def write_whole(path: Path, content: bytes) -> None:
     draft.unlink(missing_ok=True)
     try:
         write_new(draft, content)
+        if os.geteuid() == 0 and path.exists():  # Or the service that owns it could no longer read it.
+            os.chown(draft, path.stat().st_uid, path.stat().st_gid)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -27,7 +27,7 @@ from persistence.messaging.events import View
 from persistence.messaging.policies import DedupPolicy, EventPolicy, InboxPolicy, OutboxPolicy, ShardPolicy
 from persistence.messaging.records import Event
 from persistence.policies import Policies
-from persistence.sealing.keyring import Keyring
+from persistence.sealing.keyring import Keyring, given_or_from_env
 from persistence.unit_of_work import UnitOfWork, retention_rules
 from persistence.vault.policies import VaultPolicy
 
@@ -91,16 +91,13 @@ class Store:
             _policy(vault, VaultPolicy),
             _policy(groups, GroupPolicy),
         )
-        if keyring is None:
-            keyring = Keyring.from_env()
-        elif not isinstance(keyring, Keyring):
-            raise InvalidInput("keyring must be a Keyring, such as Keyring.from_file(path).")
+        keyring = given_or_from_env(keyring)
         if not all(source is None or callable(source) for source in (clock, ids)):
             raise InvalidInput("clock and ids must be functions that take no argument.")
         own_id = None if ids is None else lambda: identifier(ids(), "The id source's result")
         timeout, max_reads = _seconds(busy_timeout, "busy_timeout"), number(max_reads, "max_reads")
         with ExitStack() as on_failure:
-            database = open_database(target, timeout, create)
+            database = open_database(target, timeout, create, keyring.file_secret)
             on_failure.callback(database.close)
             context = Context(database, Keys(keyring), Signals(database), clock, own_id or new_id, own_id or random_id)
             transactor = Transactor(context)
@@ -112,6 +109,10 @@ class Store:
     def url(self) -> URL:
         """Where the database is. It prints without the password."""
         return self._transactor.database.url.difference_update_query(["password", "sslpassword"])
+
+    @property
+    def keyring(self) -> Keyring:
+        return self._transactor.context.keys.keyring
 
     def close(self) -> None:
         """Finish the functions that are waiting, then close the connections."""

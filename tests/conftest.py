@@ -1,20 +1,41 @@
 import os
 import shutil
+import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+import tempfile
+from contextlib import ExitStack, closing
+from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
-from sqlalchemy import create_engine, make_url, text
+from sqlalchemy import make_url, text
 
-from persistence import Keyring, Store, prepare_engine, upgrade
+from persistence import Keyring, Store, upgrade
+from persistence.sealing.keyfile import Key, KeySet
 from persistence.testing import Clock
 from tests import app, cluster
-from tests.helpers import Raw, engine_url
+from tests.filling import fill
+from tests.helpers import Raw, engine_for, wait_until
+
+FILE_KEY = Key.generate()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sqlcipher", action="store_true", help="Run only SQLite's tests, and on SQLCipher.")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("sqlcipher"):
+        items[:] = [item for item in items if kind_of(item) == "sqlite"]
+
+
+def kind_of(test):
+    return test.callspec.params.get("kind") if hasattr(test, "callspec") else None
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -43,10 +64,24 @@ def kind(request):
     return request.param
 
 
+@pytest.fixture(autouse=True)
+def file_key(request, monkeypatch):
+    """On SQLCipher, every keyring that the test makes has this file key."""
+    if kind_of(request.node) == "sqlcipher" or request.config.getoption("sqlcipher"):
+        monkeypatch.setattr(Keyring, "generate", lambda **_: Keyring(KeySet([Key.generate()], FILE_KEY)))
+        return FILE_KEY
+    return None
+
+
 @pytest.fixture(scope="session")
 def migrated_file(tmp_path_factory):
-    upgrade(path := tmp_path_factory.mktemp("template") / "gateway.db")
-    return path
+    @cache
+    def migrate(file_key):
+        path = tmp_path_factory.mktemp("template") / "gateway.db"
+        upgrade(path, keyring=Keyring(KeySet([Key.generate()], file_key)))
+        return path
+
+    return migrate
 
 
 @pytest.fixture(scope="session")
@@ -57,12 +92,12 @@ def migrated_database(server):
 
 
 @pytest.fixture
-def db(kind, request, tmp_path):
+def db(kind, request, tmp_path, file_key):
     """The path or URL of an empty database. For a test with a `store` it has the schema, which is quicker to copy."""
     migrated = "store" in request.fixturenames
-    if kind == "sqlite":
+    if kind != "postgres":
         if migrated:
-            shutil.copy(request.getfixturevalue("migrated_file"), tmp_path)
+            shutil.copy(request.getfixturevalue("migrated_file")(file_key), tmp_path)
         yield str(tmp_path / "gateway.db")
     else:
         template = f"TEMPLATE {request.getfixturevalue('migrated_database')}" if migrated else ""
@@ -71,7 +106,7 @@ def db(kind, request, tmp_path):
 
 
 @pytest.fixture
-def keyring():
+def keyring(file_key):
     return Keyring.generate()
 
 
@@ -97,18 +132,32 @@ def store(open_store):
 
 
 @pytest.fixture
+def records(store):
+    """Fills every table, and returns the records that hold private text."""
+    return fill(store)
+
+
+@pytest.fixture
 def make(store):
     """`make(BindingFactory, ...)` stores a record in a unit of its own."""
     return lambda factory, **fields: store.run(lambda uow: factory(uow=uow, **fields))
 
 
 @pytest.fixture
-def engine(db):
+def engine(db, keyring):
     """The application's own engine."""
-    engine = create_engine(engine_url(db))
-    prepare_engine(engine)
-    yield engine
-    engine.dispose()
+    with engine_for(db, keyring) as engine:
+        yield engine
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def other_db(request, tmp_path):
+    """A second database, which is empty."""
+    if request.param == "sqlite":
+        yield str(tmp_path / "other" / "gateway.db")
+    else:
+        with request.getfixturevalue("server").database() as url:
+            yield url
 
 
 @pytest.fixture
@@ -146,3 +195,33 @@ def command(tmp_path):
         return subprocess.run(line, cwd=tmp_path, env=env, capture_output=True, text=True)
 
     return run
+
+
+@pytest.fixture
+def pooled(db):
+    """The test's database behind PgBouncer in transaction mode, with two server connections."""
+    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+    if program is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("PgBouncer is not installed")
+    url, port, user = make_url(db), cluster.free_port(), cluster.unprivileged_user()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "users").write_text(f'"{url.username}" "{url.password or ""}"\n')
+        (folder / "ini").write_text(
+            f"[databases]\n* = host={url.host} port={url.port or 5432}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+            f"listen_port = {port}\nunix_socket_dir =\nauth_type = plain\nauth_file = users\n"
+            "pool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\n"
+        )
+        if user:
+            shutil.chown(folder, user)
+
+        def listening():
+            with closing(socket.socket()) as probe:
+                return probe.connect_ex(("127.0.0.1", port)) == 0
+
+        with subprocess.Popen([program, "-q", "ini"], cwd=folder, user=user) as bouncer:
+            try:
+                wait_until(listening)
+                yield url.set(host="127.0.0.1", port=port)
+            finally:
+                bouncer.kill()

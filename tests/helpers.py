@@ -6,6 +6,7 @@ import textwrap
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from operator import attrgetter
@@ -13,9 +14,11 @@ from pathlib import Path
 from threading import Barrier
 
 import pytest
-from sqlalchemy import URL, make_url, text
+import sqlcipher3
+from sqlalchemy import URL, create_engine, make_url, select, text
 
-from persistence import Scope, errors
+import persistence
+from persistence import Scope, errors, prepare_engine
 
 ROOT = Path(__file__).parent.parent
 MOMENT = timedelta(milliseconds=1)
@@ -28,6 +31,7 @@ GROUP = Scope(app="bot1", chat=-7, kind="group")
 PRIVATE = "-".join(["meet", "me", "at", "noon"])
 
 only_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
+with_sqlcipher = pytest.mark.parametrize("kind", ["sqlite", "sqlcipher", "postgres"])
 only_postgres = pytest.mark.parametrize("kind", ["postgres"])
 
 
@@ -35,6 +39,30 @@ def engine_url(db, driver=None):
     if "://" in db:
         return make_url(db).set(drivername=f"postgresql+{driver or 'psycopg'}")
     return URL.create(f"sqlite+{driver or 'pysqlite'}", database=db)
+
+
+@contextmanager
+def engine_for(db, keyring):
+    cipher = {"module": sqlcipher3} if keyring.file_secret and "://" not in db else {}
+    engine = create_engine(engine_url(db), **cipher)
+    prepare_engine(engine, keyring)
+    try:
+        yield engine
+    finally:
+        engine.dispose()
+
+
+def contents(db, keyring):
+    """Every row of every table."""
+    with engine_for(db, keyring) as engine, engine.connect() as connection:
+        tables = persistence.metadata.tables.items()
+        return {name: connection.execute(select(table).order_by(*table.primary_key)).all() for name, table in tables}
+
+
+def file_bytes(db):
+    """Through another process, since closing a file would drop this one's locks on it."""
+    files = [str(path) for path in Path(db).parent.glob(f"{Path(db).name}*")]
+    return subprocess.run(["cat", *files], capture_output=True, check=True).stdout
 
 
 class Raw:
@@ -189,6 +217,15 @@ def flip(raw, table, column, where="true"):
     """Change one byte of the sealed value in the one row that matches."""
     [(sealed,)] = raw(f"SELECT {column} FROM {table} WHERE {where}")
     raw(f"UPDATE {table} SET {column} = :new WHERE {where}", new=bytes(sealed[:-1]) + bytes([sealed[-1] ^ 1]))
+
+
+def damage_page(db, keyring, name):
+    """Overwrite the start of a table's or an index's first page, in a file that nobody has open."""
+    with engine_for(db, keyring) as engine:
+        page = Raw(engine).value("SELECT rootpage FROM sqlite_master WHERE name = :name", name=name)
+    with Path(db).open("r+b") as file:
+        file.seek((page - 1) * 4096)
+        file.write(b"\xff" * 64)
 
 
 def winners(results):

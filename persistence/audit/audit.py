@@ -23,7 +23,7 @@ from persistence.core.transaction import Transaction
 from persistence.dialects.base import Database
 from persistence.sealing.redaction import error_text
 
-_LOG = FairLog("audit", AuditRow, AUDIT, size=literal(0))
+LOG = FairLog("audit", AuditRow, AUDIT, size=literal(0))
 _SECURITY = "security "
 
 
@@ -56,15 +56,15 @@ class Audit:
             flag(by_human, "by_human"),
         )
         pool = self._pool(facts, in_group=group is not None)
-        _LOG.append(self._tx, partial(_settle, self._policy), **row | facts._asdict(), pool=pool)
+        LOG.append(self._tx, partial(_settle, self._policy), **row | facts._asdict(), pool=pool)
 
     def read(self, group: LaneName | None = None, after: int = 0, limit: int = 200) -> "LogPage[AuditEntry]":
         """The rows after a number, of one group or of the whole log."""
-        return _LOG.read(self._tx, group, after, limit, self._entry)
+        return LOG.read(self._tx, group, after, limit, self._entry)
 
     def gaps(self, group: LaneName | None = None, *, limit: int = 100, cursor: str | None = None) -> "Page[AuditGap]":
         where = [] if group is None else [GapRow.group_id == encode_lane(group, "group")]
-        _LOG.catch_up(self._tx)
+        LOG.catch_up(self._tx)
         order = ["group_id", "sender", "decision"]
         return GAPS.page(self._tx, where, order, limit, cursor, lambda row: AuditGap.of(row, **fields.whose(row)))
 
@@ -91,14 +91,14 @@ def _caps(policy: AuditPolicy, pool: str) -> list[Cap]:
 
 def _settle(policy: AuditPolicy, tx: Transaction) -> None:
     missing: dict[Owner, list[int]] = defaultdict(list)
-    for row in _LOG.settle(tx, partial(_caps, policy)):
+    for row in LOG.settle(tx, partial(_caps, policy)):
         if row.pool.startswith(_SECURITY):
             missing[row.group, row.sender, row.pool.removeprefix(_SECURITY)].append(row.created_at)
     tx.send_each(_widen_gap, [(*whose, len(times), min(times), max(times)) for whose, times in missing.items()])
 
 
 def audit_rules(policy: AuditPolicy) -> list[Rule]:
-    return _LOG.ageing(policy.max_age) + ([_gap_rule(policy.max_age)] if policy.max_age else [])
+    return LOG.ageing(policy.max_age) + ([_gap_rule(policy.max_age)] if policy.max_age else [])
 
 
 def _gap_rule(max_age: timedelta) -> Rule:

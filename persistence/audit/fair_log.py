@@ -92,11 +92,15 @@ class FairLog(Generic[L]):
             return old.where(model.created_at <= before).order_by(model.created_at).limit(limit)
 
         @Statement
+        def of_group(group: Str, limit: Int) -> Executable:
+            return old.where(model.group_id.between(group, group)).order_by(model.group_id, model.seq).limit(limit)
+
+        @Statement
         def remove(db: Database, seq: Int) -> Executable:
             return delete(model).where(db.in_batch(model.seq, seq))
 
         self._read, self._read_group = read, read_group
-        self._oldest, self._aged, self._remove = oldest, aged, remove
+        self._oldest, self._aged, self._of_group, self._remove = oldest, aged, of_group, remove
 
     def append(self, tx: Transaction, settle: Callable[[Transaction], object], **values: Any) -> None:
         """`settle` calls the method of that name, with the log's caps."""
@@ -138,6 +142,14 @@ class FairLog(Generic[L]):
                 removed += old
                 reach = min(2 * reach, _MOST_REACH)
         return removed
+
+    def erase(self, tx: Transaction, group: str) -> int:
+        self._numbering.lock(tx)
+        count = 0
+        while old := list(map(Old._make, tx.rows(self._of_group, group, _MOST_SLACK))):
+            self._delete(tx, old)
+            count += len(old)
+        return count
 
     def ageing(self, max_age: timedelta | None) -> list[Rule]:
         return [Rule(f"{self._name}.aged", partial(self._age, duration(max_age, "max_age")))] if max_age else []

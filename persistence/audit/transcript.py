@@ -15,7 +15,7 @@ from persistence.core.scope import LaneName
 from persistence.core.transaction import Transaction
 from persistence.errors import LimitExceeded
 
-_LOG = FairLog("transcript", TranscriptRow, TRANSCRIPT, size=TranscriptRow.size)
+LOG = FairLog("transcript", TranscriptRow, TRANSCRIPT, size=TranscriptRow.size)
 
 
 class Transcript:
@@ -37,11 +37,11 @@ class Transcript:
         row, data = fields.stored(group, direction, sender, message_id, kind), payloads.Encoded(content)
         if len(data) > min(self._policy.max_group_bytes, self._policy.max_bytes):
             raise LimitExceeded("The content alone is over the transcript's cap on bytes. Shorten it, or raise that.")
-        _LOG.append(self._tx, partial(_settle, self._policy), **row, pool="transcript", size=len(data), content=data)
+        LOG.append(self._tx, partial(_settle, self._policy), **row, pool="transcript", size=len(data), content=data)
 
     def read(self, group: LaneName | None = None, after: int = 0, limit: int = 200) -> "LogPage[TranscriptEntry]":
         """The rows after a number, of one group or of the whole log."""
-        return _LOG.read(self._tx, group, after, limit, self._entry)
+        return LOG.read(self._tx, group, after, limit, self._entry)
 
     def _entry(self, row: TranscriptRow) -> TranscriptEntry:
         return TranscriptEntry.of(row, **fields.opened(self._tx, TRANSCRIPT, row, "content"))
@@ -54,8 +54,8 @@ def _settle(policy: TranscriptPolicy, tx: Transaction) -> None:
         Cap(GROUP, "size", policy.max_group_bytes),
         Cap(POOL, "size", policy.max_bytes),
     ]
-    _LOG.settle(tx, lambda _: caps)
+    LOG.settle(tx, lambda _: caps)
 
 
 def transcript_rules(policy: TranscriptPolicy) -> list[Rule]:
-    return _LOG.ageing(policy.max_age)
+    return LOG.ageing(policy.max_age)

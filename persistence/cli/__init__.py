@@ -2,7 +2,7 @@
 
 import typer
 
-from persistence.cli import demo, keys, legacy, schema
+from persistence.cli import bindings, dead, demo, erasing, health, keys, legacy, moving, schema, turns
 from persistence.cli.output import complain
 from persistence.errors import PersistenceError
 
@@ -13,10 +13,13 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(demo.demo)
-app.command()(schema.upgrade)
-app.add_typer(keys.app, name="keys")
-app.add_typer(legacy.app, name="legacy")
+for command in (
+    *(demo.demo, schema.upgrade, health.status, health.check, health.maintain),
+    *(moving.backup, moving.restore, moving.copy, erasing.erase),
+):
+    app.command()(command)
+for name, group in {"keys": keys, "dead": dead, "turns": turns, "bindings": bindings, "legacy": legacy}.items():
+    app.add_typer(group.app, name=name)
 
 
 def main() -> None:

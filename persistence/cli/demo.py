@@ -3,11 +3,9 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import Progress
 
 from persistence.cli.options import Db, Json, KeyFile
-from persistence.cli.output import complain, report
+from persistence.cli.output import complain, progress_bar, report
 from persistence.ops.demo import read, run_demo, sample
 from persistence.sealing.keyring import Keyring
 
@@ -23,10 +21,8 @@ def demo(
     """Run a small gateway, kill it on the way, and check that nothing was lost."""
     lines = sample() if file is None else read(file)
     keyring = None if db is None else _keyring(key_file)
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Delivering")
-        result = run_demo(lines, db, keyring, lambda done, total: bar.update(task, completed=done, total=total))
+    with progress_bar("Delivering") as progress:
+        result = run_demo(lines, db, keyring, progress)
     sentence = "The promise was kept." if result.promise_kept else "The promise was BROKEN."
     report(result.model_dump(), as_json, sentence, table=result.model_dump())
     raise typer.Exit(0 if result.promise_kept else 1)

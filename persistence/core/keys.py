@@ -78,9 +78,9 @@ class Keys:
             return self._opener.open(sealed, place)
         except UnknownKey as error:
             missing = str(error)
-        # Every key that ever sealed is recorded, so any other id is damage and no key will mend it.
-        if tx.rows(_time_and_state, key_id_of(sealed))[0][1] is None:
-            raise Unreadable("A stored value names a key that this database never used. Restore a backup.")
+        # Every key that ever sealed is recorded, and none is retired while a sound value needs it.
+        if tx.rows(_time_and_state, key_id_of(sealed))[0][1] in (None, "retired"):
+            raise Unreadable("A stored value names a key that this database does not use. Restore a backup.")
         raise KeyUnavailable(missing)
 
 

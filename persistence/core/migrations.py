@@ -1,4 +1,4 @@
-"""Runs Alembic. Imported only to migrate."""
+"""Runs Alembic. Imported only to migrate or to check."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -6,29 +6,37 @@ from threading import Lock
 from typing import Any
 
 from alembic import command, context, op
+from alembic.autogenerate import compare_metadata
 from alembic.config import Config
 from alembic.operations import BatchOperations
 from alembic.runtime.migration import MigrationContext, MigrationInfo
 from alembic.util import CommandError
-from sqlalchemy import Connection, MetaData, delete, insert
+from sqlalchemy import CheckConstraint, Connection, MetaData, PrimaryKeyConstraint, delete, insert, inspect
 
 from persistence.core import schema
+from persistence.core.opening import open_to_upgrade
 from persistence.core.tables import VERSION_TABLE, RevisionRow, include_name
-from persistence.dialects import open_database
 from persistence.dialects.base import Database
 from persistence.dialects.ddl import keeping_triggers
 from persistence.errors import PersistenceError
 
 # Alembic's `context` and `op` are global to the process.
 _one_at_a_time = Lock()
+_STANDING = {"add": "missing", "remove": "not as the models declare"}
 
 
 def upgrade(database: Database, revision: str = "head") -> None:
+    with database.upgrading() as connection:
+        apply(connection, revision)
+
+
+def apply(connection: Connection, revision: str = "head") -> None:
+    """Upgrade within `Database.upgrading`."""
     config = Config()
     config.set_main_option("script_location", str(schema.MIGRATIONS).replace("%", "%%"))
-    with _one_at_a_time, database.upgrading() as connection:
-        schema.current_revision(connection)  # Again, now that no other upgrader can change it.
-        config.attributes["connection"] = connection
+    config.attributes["connection"] = connection
+    schema.current_revision(connection)  # Again, now that no other upgrader can change it.
+    with _one_at_a_time:
         command.upgrade(config, revision)
 
 
@@ -41,7 +49,7 @@ def run_environment(metadata: MetaData) -> None:
         raise CommandError("--sql is not supported: an upgrade takes a lock and records checksums.")
     target = context.get_x_argument(as_dictionary=True).get("db") or context.config.get_main_option("sqlalchemy.url")
     try:
-        with closing(open_database(target, timeout=5)) as database:
+        with closing(open_to_upgrade(target)) as database:
             database.inspect(schema.current_revision)
             with database.upgrading() as connection:
                 _run(connection, metadata)
@@ -56,13 +64,38 @@ def alter_table(name: str, **options: Any) -> Iterator[BatchOperations]:
         yield batch
 
 
+def differences(connection: Connection, metadata: MetaData) -> list[str]:
+    """Where the database's schema departs from the models."""
+    options = {"version_table": VERSION_TABLE, "include_name": _is_ours}
+    found = []
+    for change in compare_metadata(MigrationContext.configure(connection, opts=options), metadata):
+        if isinstance(change, list):
+            found.append(f"The column {change[0][2]}.{change[0][3]} has been changed.")
+            continue
+        verb, _, kind = change[0].partition("_")
+        name = ".".join(map(str, (*change[2:-1], change[-1].name)))
+        found.append(f"The {kind.replace('fk', 'foreign key')} {name} is {_STANDING[verb]}.")
+    inspector = inspect(connection)
+    for table in filter(inspector.has_table, metadata.tables):
+        # Alembic does not compare these.
+        present = {one["name"] for one in (*inspector.get_check_constraints(table), inspector.get_pk_constraint(table))}
+        kinds = CheckConstraint, PrimaryKeyConstraint
+        declared = {str(one.name) for one in metadata.tables[table].constraints if isinstance(one, kinds)}
+        found += [f"The constraint {name} is missing." for name in sorted(declared - present)]
+    return list(dict.fromkeys(found))
+
+
+def _is_ours(name: str | None, type_: str, parents: object) -> bool:
+    return type_ != "table" or not include_name(name, type_, parents)
+
+
 def _run(connection: Connection, metadata: MetaData) -> None:
     context.configure(
         connection=connection,
         target_metadata=metadata,
         version_table=VERSION_TABLE,
         transactional_ddl=True,
-        include_name=lambda name, type_, parents: type_ != "table" or not include_name(name, type_, parents),
+        include_name=_is_ours,
         on_version_apply=_record_checksum,
     )
     context.run_migrations()

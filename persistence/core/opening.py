@@ -1,12 +1,15 @@
 """Brings a database to where a store can use it. One that is refused stays as it was."""
 
-from contextlib import closing
+from contextlib import closing, suppress
+from typing import Any
 
+from persistence import dialects
 from persistence.core import schema
 from persistence.core.transactor import Transactor
 from persistence.dialects import Target, open_database
 from persistence.dialects.base import Database
-from persistence.errors import SchemaMismatch
+from persistence.errors import KeyUnavailable, SchemaMismatch
+from persistence.sealing.keyring import Keyring, given_or_from_env
 
 
 def make_ready(transactor: Transactor, migrate: bool, create: bool) -> None:
@@ -32,13 +35,25 @@ def make_ready(transactor: Transactor, migrate: bool, create: bool) -> None:
             keys.install(tx)
 
 
-def upgrade(target: Target | None = None) -> tuple[str | None, str]:
-    """Create or upgrade the schema, which needs no keys. Returns the revisions before and after."""
-    with closing(open_database(target, timeout=5)) as database:
+def upgrade(target: Target | None = None, *, keyring: Keyring | None = None) -> tuple[str | None, str]:
+    """Create or upgrade the schema. Only SQLCipher needs keys. Returns the revisions before and after."""
+    with closing(open_to_upgrade(target, keyring)) as database:
         before = database.inspect(schema.current_revision)
         if before != schema.head():
             _migrate(database)
     return before, schema.head()
+
+
+def open_to_upgrade(target: Target | None, keyring: Keyring | None = None) -> Database:
+    key = None
+    with suppress(KeyUnavailable):  # A store whose keyring has a file key refuses a plain file later.
+        key = given_or_from_env(keyring).file_secret
+    return open_database(target, timeout=5, key=key)
+
+
+def prepare_engine(engine: Any, keyring: Keyring | None = None) -> None:
+    """Give the connections of an `Engine` or `AsyncEngine` what `Store.join` needs. Only SQLCipher needs keys."""
+    dialects.prepare(engine, None if keyring is None else given_or_from_env(keyring).file_secret)
 
 
 def _migrate(database: Database) -> None:

@@ -32,7 +32,7 @@ class Rows(Generic[M]):
         self._table = cast(Table, model.__table__)
         # Not by `seq`: it ends several indexes, and on a small table PostgreSQL would as soon read one of those whole.
         self._key = ["id"] if "id" in self._table.c else self._table.primary_key.columns.keys()
-        self._seals = {one.name: (Seal(one), one.info["bound_to"]) for one in self._table.c if "bound_to" in one.info}
+        self._seals = {one.name: Seal(one) for one in self._table.c if "bound_to" in one.info}
         self._statements: dict[tuple[object, ...], Statement] = {}
 
     @cached_property
@@ -129,7 +129,7 @@ class Rows(Generic[M]):
         return tx.change(self._statement(tx, self._deleting_below, None, name, *equal), bound, *equal.values())
 
     def open(self, tx: Transaction, row: M, name: str) -> Any:
-        return tx.open_value(getattr(row, name), self._place(name, row.__getattribute__))
+        return tx.open_value(getattr(row, name), self._seals[name].of(row.__getattribute__))
 
     def try_open(self, tx: Transaction, row: M, name: str) -> Any:
         """None for a damaged value too, so that one row does not keep a whole list from loading."""
@@ -169,12 +169,8 @@ class Rows(Generic[M]):
         for name in self._seals:
             if (value := values.get(name)) is not None:
                 data = value if isinstance(value, payloads.Encoded) else payloads.encode(value)
-                values[name] = tx.seal(data, self._place(name, column))
+                values[name] = tx.seal(data, self._seals[name].of(column))
         return values
-
-    def _place(self, name: str, column: Callable[[str], Any]) -> bytes:
-        seal, bound_to = self._seals[name]
-        return seal.at(*[str(column(part) or "") for part in bound_to])
 
     def _statement(
         self, tx: Transaction, build: Callable[..., Executable], lock: Lock | None, *names: str

@@ -1,5 +1,6 @@
 """The base of all models, the two kinds of column, and the tables that the store itself needs."""
 
+from collections.abc import Callable
 from typing import Any
 
 from sqlalchemy import BigInteger, CheckConstraint, Column, Index, LargeBinary, MetaData, or_
@@ -41,11 +42,16 @@ class Seal:
 
     def __init__(self, attribute: Any) -> None:
         column: Column[bytes] = attribute.expression
+        self.bound_to: tuple[str, ...] = column.info["bound_to"]
         self._label = f"{column.table.name}.{column.name}\0"
 
     def at(self, *row: str) -> bytes:
         """`row` holds the values of the columns that `sealed` named. None of them can contain a NUL."""
         return (self._label + "\0".join(row)).encode()
+
+    def of(self, column: Callable[[str], Any]) -> bytes:
+        """Like `at`, given a way to look up the row's columns."""
+        return self.at(*[str(column(part) or "") for part in self.bound_to])
 
 
 def one_of(name: str, *values: str) -> CheckConstraint:

@@ -44,7 +44,9 @@ class Database(ForkAware, ABC):
 
     writers: Pool
 
-    def __init__(self, url: URL, source: Engine | None, timeout: float, connect_args: dict[str, Any]) -> None:
+    def __init__(
+        self, url: URL, source: Engine | None, timeout: float, connect_args: dict[str, Any], **options: Any
+    ) -> None:
         self.url = url
         self.timeout = timeout
         self._pools: list[Pool] = []
@@ -54,7 +56,7 @@ class Database(ForkAware, ABC):
             origin = {"creator": lambda: _detached(source)}
         # Transactions are begun and ended by our own statements, so the driver must add none.
         self._engine = create_engine(
-            url, poolclass=NullPool, isolation_level="AUTOCOMMIT", hide_parameters=True, **origin
+            url, poolclass=NullPool, isolation_level="AUTOCOMMIT", hide_parameters=True, **origin, **options
         )
         event.listen(self._engine, "handle_error", _translate_orm_error)
         event.listen(self._engine, "before_cursor_execute", _keep_deadline)
@@ -177,13 +179,13 @@ class Database(ForkAware, ABC):
     def inspect(self, look: Callable[[Connection], T]) -> T:
         """Look at one snapshot through SQLAlchemy, whatever schema the database has."""
         deadline = monotonic() + self.timeout
-        with self._borrow(self.readers, deadline) as link:
+        with self.borrow(self.readers, deadline) as link:
             link.guard(self.begin_read, link)
             link.guard(self.hand_to_orm, link)
             return link.guard(look, link.connection)
 
     @contextmanager
-    def _borrow(self, pool: Pool, deadline: float) -> Iterator[Link]:
+    def borrow(self, pool: Pool, deadline: float) -> Iterator[Link]:
         ticket = object()
         try:
             yield pool.take(ticket, deadline)

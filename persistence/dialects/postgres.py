@@ -144,6 +144,8 @@ class Postgres(Database):
                 return errors.InvalidInput("Cannot write here. Use store.unit_of_work(), on the primary server.")
             case "42P01" | "42703":
                 return errors.SchemaMismatch(f"The database lacks something ({text}). Run its migrations.")
+            case "XX001" | "XX002":
+                return errors.StoreUnavailable("The database is damaged. Restore it from a backup.")
             case "42501":
                 return errors.StoreUnavailable(f"The database user lacks a right ({text}). Grant it.")
             case _ if code.startswith("23"):

@@ -20,6 +20,7 @@ from sqlalchemy.dialects.sqlite import insert
 from sqlalchemy.types import TypeEngine
 
 from persistence import errors
+from persistence.dialects import sqlcipher
 from persistence.dialects.base import Database, in_autocommit
 from persistence.dialects.deadline import late
 from persistence.dialects.link import Link, Plan, Row
@@ -53,8 +54,8 @@ class SqliteLink(Link):
 
     def __init__(self, connection: Connection) -> None:
         super().__init__(connection, Sqlite.translate)
-        self._driver = cast(sqlite3.Connection, connection.connection.dbapi_connection)
-        self._cursor = self._driver.cursor()
+        self.driver = cast(sqlite3.Connection, connection.connection.dbapi_connection)
+        self._cursor = self.driver.cursor()
         self._cursor.row_factory = None
         self._orm_cursors: weakref.WeakSet[sqlite3.Cursor] | None = None
 
@@ -71,8 +72,8 @@ class SqliteLink(Link):
 
     def fail(self, error: Exception) -> errors.PersistenceError:
         # On a full disk SQLite may roll back by itself, and later statements would each commit.
-        with suppress(sqlite3.Error):
-            if not self._driver.in_transaction:
+        with suppress(Exception):
+            if not self.driver.in_transaction:
                 self.command("BEGIN")
         return super().fail(error)
 
@@ -81,15 +82,15 @@ class SqliteLink(Link):
         self._orm_cursors.add(cursor)
 
     def interrupt_at(self, deadline: float) -> None:
-        self._driver.set_progress_handler(lambda: time.monotonic() >= deadline, _STEPS)
+        self.driver.set_progress_handler(lambda: time.monotonic() >= deadline, _STEPS)
 
     def _rollback(self) -> None:
-        self._driver.set_progress_handler(None, 0)
+        self.driver.set_progress_handler(None, 0)
         # A result that the application read only in part would keep its snapshot into later units.
         while self._orm_cursors:
             self._orm_cursors.pop().close()
         self._orm_cursors = None
-        if self._driver.in_transaction:
+        if self.driver.in_transaction:
             self._cursor.execute("ROLLBACK")
 
 
@@ -97,21 +98,23 @@ class Sqlite(Database):
     one_writer = True
     limits_each = False
 
-    def __init__(self, location: str, source: Engine | None, timeout: float, create: bool) -> None:
-        if sqlite3.sqlite_version_info < _OLDEST_VERSION:
-            raise errors.StoreUnavailable(f"SQLite {sqlite3.sqlite_version} is too old. Use 3.35 or later.")
+    def __init__(self, location: str, source: Engine | None, timeout: float, create: bool, key: bytes | None) -> None:
+        module = sqlite3 if key is None else sqlcipher.driver()
+        if module.sqlite_version_info < _OLDEST_VERSION:
+            raise errors.StoreUnavailable(f"SQLite {module.sqlite_version} is too old. Use 3.35 or later.")
+        self._key = key
         self._discard: Callable[[], object] | None = None
         if location == MEMORY:
             # SQLite's own memory databases have no WAL, so readers and the writer would block each other.
             folder = tempfile.mkdtemp(prefix="persistence-")
             self._discard = weakref.finalize(self, _remove, folder, os.getpid())
             location = f"{folder}/store.db"
-        self._path = absolute(location)
-        if not (create or os.path.exists(self._path)):  # noqa: PTH110 (It also answers for a folder that is closed.)
-            raise errors.NotFound(f"There is no database {self._path}. Check the path, or run `persistence upgrade`.")
-        _create(self._path)
-        url = URL.create("sqlite", database=str(self._path))
-        super().__init__(url, source, timeout, {"check_same_thread": False, "cached_statements": 512})
+        self.path = absolute(location)
+        if not (create or os.path.exists(self.path)):  # noqa: PTH110 (It also answers for a folder that is closed.)
+            raise errors.NotFound(f"There is no database {self.path}. Check the path, or run `persistence upgrade`.")
+        _create(self.path)
+        url = URL.create("sqlite", database=str(self.path))
+        super().__init__(url, source, timeout, {"check_same_thread": False, "cached_statements": 512}, module=module)
         self.writers = self._pool(1)
         self._watcher = self._pool(1, readonly=True)
         self._emptied: list[tuple[Pool, object]] = []
@@ -162,7 +165,7 @@ class Sqlite(Database):
     def translate(error: Exception) -> errors.PersistenceError:
         error = getattr(error, "orig", None) or error
         name = getattr(error, "sqlite_errorname", type(error).__name__)
-        match getattr(error, "sqlite_errorcode", 0) & 0xFF:
+        match _code(error):
             case sqlite3.SQLITE_BUSY | sqlite3.SQLITE_LOCKED:
                 return busy()
             case sqlite3.SQLITE_FULL:
@@ -170,7 +173,7 @@ class Sqlite(Database):
             case sqlite3.SQLITE_NOTADB:
                 return _no_database()
             case sqlite3.SQLITE_CONSTRAINT:
-                kind = errors.InvalidInput if name.endswith(("CHECK", "NOTNULL")) else errors.Conflict
+                kind = errors.InvalidInput if str(error).startswith(("CHECK", "NOT NULL")) else errors.Conflict
                 return kind(f"The database refused a row ({error}). Correct it and start a new unit of work.")
             case sqlite3.SQLITE_INTERRUPT:
                 return late()
@@ -201,7 +204,7 @@ class Sqlite(Database):
         """Other processes notice any commit."""
 
     def _connect(self, readonly: bool) -> Link:
-        if self._path in _inherited:
+        if self.path in _inherited:
             raise errors.StoreUnavailable(
                 "This process was forked while a unit of work was open, so SQLite cannot lock the file. "
                 "Fork between units, or start the process with 'spawn'."
@@ -211,6 +214,8 @@ class Sqlite(Database):
         return super()._connect(readonly)
 
     def _link(self, connection: Connection, readonly: bool) -> Link:
+        if self._key:
+            sqlcipher.unlock(connection.connection.dbapi_connection, self._key)
         link = SqliteLink(connection)
         link.command(f"PRAGMA busy_timeout={int(self.timeout * 1000)}")
         for pragma in _PRAGMAS:
@@ -250,7 +255,7 @@ class Sqlite(Database):
 
     def _on_writer(self, action: Callable[[Link, float], None]) -> None:
         deadline = time.monotonic() + self.timeout
-        with self._borrow(self.writers, deadline) as link:
+        with self.borrow(self.writers, deadline) as link:
             link.guard(action, link, deadline)
 
     def adopt(self, link: Link) -> Callable[[], object]:
@@ -272,7 +277,7 @@ class Sqlite(Database):
     def watch(self, heard: Callable[[str | None], None], stop: Event) -> None:
         last = None
         while not stop.wait(_WATCH_SECONDS):
-            with self._borrow(self._watcher, time.monotonic() + self.timeout) as link:
+            with self.borrow(self._watcher, time.monotonic() + self.timeout) as link:
                 current = link, link.guard(link.command, "PRAGMA data_version")
             if current != last:
                 heard(None)
@@ -292,7 +297,7 @@ class Sqlite(Database):
         self._emptied.clear()
         for pool in self._pools:
             if pool.abandon():
-                _inherited.add(self._path)
+                _inherited.add(self.path)
 
     def close(self) -> None:
         super().close()
@@ -305,8 +310,10 @@ def _note_cursor(connection: Connection, cursor: sqlite3.Cursor, *_: object) -> 
         link.note_cursor(cursor)
 
 
-def prepare(engine: Engine) -> None:
+def prepare(engine: Engine, key: bytes | None) -> None:
     """Give each connection of the application's engine the settings that ours have."""
+    if key:
+        event.listen(engine, "connect", lambda connection, _: sqlcipher.unlock(connection, key), insert=True)
     if not event.contains(engine, "checkout", _prepare_connection):
         event.listen(engine, "checkout", _prepare_connection)
 
@@ -339,8 +346,15 @@ def _create(path: Path) -> None:
         raise _no_database()
 
 
+def _code(error: Exception) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
 def _no_database() -> errors.SchemaMismatch:
-    return errors.SchemaMismatch("The file is not a SQLite database, and was left as it is. Check the path.")
+    return errors.SchemaMismatch(
+        "The file is not a SQLite database, or not encrypted as the keyring says, and was left as it is. "
+        "Check the path and the keys."
+    )
 
 
 def _insist(link: Link, sql: str, deadline: float) -> list[Row]:
@@ -348,8 +362,8 @@ def _insist(link: Link, sql: str, deadline: float) -> list[Row]:
     while True:
         try:
             return link.command(sql)
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() >= deadline:
+        except Exception as error:
+            if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() >= deadline:
                 raise
         time.sleep(random.uniform(0.0002, 0.002))
 

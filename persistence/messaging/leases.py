@@ -109,15 +109,6 @@ def lapse(lanes: Lanes, lane: Lane, now: int) -> None:
     lanes.save([lane])
 
 
-def doubt_all(lanes: Lanes, lane: Lane, now: int) -> None:
-    """Treat every pending message of a lane as if an attempt on it had been cut off."""
-    if lane.token is not None:
-        lapse(lanes, lane, now)
-    for message in lanes.pending(lane):
-        _come_back(lanes, lane, message, True, now)
-    _give_back(lanes, lane, now)
-
-
 def expire_held_by(lanes: Lanes, consumer: str, holder: str, now: int) -> int:
     count = lanes.tx.change(_expire, lanes.queue, consumer, holder, now)
     if count:

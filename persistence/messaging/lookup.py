@@ -3,7 +3,7 @@
 from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import Executable, select, true, tuple_
+from sqlalchemy import Executable, case, func, select, true, tuple_
 from sqlalchemy.orm import aliased
 
 from persistence.core.clock import to_datetime
@@ -14,7 +14,7 @@ from persistence.core.statements import Int, Query, Statement, Str
 from persistence.dialects.link import Row
 from persistence.errors import KeyUnavailable, Unreadable
 from persistence.messaging.lanes import ERROR, PAYLOAD, PENDING, Lanes, shown_state
-from persistence.messaging.records import Addressed, Content, LaneStatus, Message
+from persistence.messaging.records import Addressed, Content, LaneStatus, Message, QueueStatus
 from persistence.messaging.tables import LaneRow, MessageRow, key_space
 
 
@@ -60,6 +60,16 @@ def busy_lanes(lanes: Lanes, consumer: str | None, cursor: str | None, limit: in
     listing, now = Listing(f"{lanes.queue} lanes", 2), lanes.tx.now()
     rows = lanes.tx.rows(_busy_lanes, lanes.queue, consumer, *listing.after(cursor), number(limit, "limit") + 1)
     return listing.page(rows, limit, lambda row: row[:2], lambda row: _status(row, now))
+
+
+def queue_status(lanes: Lanes) -> QueueStatus:
+    [(*counts, oldest)] = lanes.tx.rows(_totals, lanes.queue)
+    fields = {name: int(count or 0) for name, count in zip(QueueStatus.model_fields, counts, strict=False)}
+    return QueueStatus(**fields, oldest_age=_age(oldest, lanes.tx.now()))
+
+
+def _age(since: int | None, now: int) -> timedelta | None:
+    return None if since is None else timedelta(microseconds=max(0, now - since))
 
 
 def _message(lanes: Lanes, row: Row) -> Message:
@@ -117,7 +127,7 @@ def _status(row: Row, now: int) -> LaneStatus:
         depth=depth,
         outside=outside,
         bytes=size,
-        oldest_age=None if oldest is None else timedelta(microseconds=max(0, now - oldest)),
+        oldest_age=_age(oldest, now),
         paused=paused,
         leased=token is not None,
     )
@@ -181,13 +191,31 @@ def _before(message_id: Str, consumer: Str, limit: Int) -> Executable:
     return earlier.order_by(MessageRow.seq.desc()).limit(limit)
 
 
+def _in_line(column: Any) -> Query:
+    own = MessageRow.lane_id == LaneRow.id, MessageRow.seq >= LaneRow.head, MessageRow.state == "queued"
+    return select(column).where(*own).correlate(LaneRow)
+
+
+def _oldest() -> Any:
+    return _in_line(MessageRow.created_at).order_by(MessageRow.seq).limit(1).scalar_subquery()
+
+
 def _lanes(queue: Any) -> Query:
-    line = select(MessageRow.created_at).where(
-        MessageRow.lane_id == LaneRow.id, MessageRow.seq >= LaneRow.head, MessageRow.state == "queued"
-    )
-    oldest = line.order_by(MessageRow.seq).limit(1).scalar_subquery()
     totals = LaneRow.depth, LaneRow.outside, LaneRow.size, LaneRow.paused, LaneRow.token
-    return select(LaneRow.name, LaneRow.consumer, *totals, oldest).where(LaneRow.queue == queue)
+    return select(LaneRow.name, LaneRow.consumer, *totals, _oldest()).where(LaneRow.queue == queue)
+
+
+@Statement
+def _totals(queue: Str) -> Executable:
+    """In the order of the fields of `QueueStatus`."""
+    leased = _in_line(func.count()).where(MessageRow.seq <= LaneRow.leased_to).scalar_subquery()
+    aside = (
+        select(func.count()).where(MessageRow.queue == queue, MessageRow.state == state).scalar_subquery()
+        for state in ("scheduled", "held", "dead")
+    )
+    lines = func.sum(LaneRow.depth), func.sum(case((LaneRow.leased_to.is_not(None), leased)))
+    rest = func.count().filter(LaneRow.paused), func.sum(LaneRow.size), func.min(_oldest())
+    return select(*lines, *aside, *rest).where(LaneRow.queue == queue)
 
 
 @Statement

@@ -3,21 +3,18 @@
 from collections.abc import Iterable
 from datetime import timedelta
 
-from sqlalchemy import Executable
-
 from persistence.core import payloads
 from persistence.core.clock import duration
-from persistence.core.inputs import Id, identifier, many, number, optional_identifier
+from persistence.core.inputs import Id, flag, identifier, many, number, optional_identifier
 from persistence.core.paging import Page
 from persistence.core.scope import LaneName, encode_lane
-from persistence.core.statements import Statement, Str
 from persistence.core.states import Move, StateMachine
 from persistence.errors import InvalidInput, LeaseLost, NotFound, StateConflict
 from persistence.messaging import leases, lookup
 from persistence.messaging.claiming import Claiming, promote_scheduled
-from persistence.messaging.lanes import Lane, Lanes, Stored, select_lanes
-from persistence.messaging.records import DEFAULT_CONSUMER, Claim, LaneStatus, Message, MessageState
-from persistence.messaging.tables import LaneRow
+from persistence.messaging.doubt import doubt_all
+from persistence.messaging.lanes import Lane, Lanes, Stored
+from persistence.messaging.records import DEFAULT_CONSUMER, Claim, LaneStatus, Message, MessageState, QueueStatus
 from persistence.sealing.redaction import error_text
 
 MOVES = StateMachine(
@@ -147,11 +144,12 @@ class Queue:
         """Give up a dead letter, and erase its content."""
         self._close("discard", "discarded", message_id, consumer)
 
-    def mark_all_uncertain(self) -> None:
-        """After a restore from a backup: whatever was pending then may have been delivered since."""
-        lanes, now = self._lanes, self._lanes.tx.now()
-        for lane in lanes.load(_all_pending, lanes.queue):
-            leases.doubt_all(lanes, lane, now)
+    def mark_all_uncertain(self, *, park: bool = False) -> None:
+        """After a restore from a backup: whatever was unsettled then may have been delivered since.
+
+        With `park`, every pending message becomes a dead letter, as one that is at-most-once always does.
+        """
+        doubt_all(self._lanes, flag(park, "park"), self._lanes.tx.now())
 
     def get(self, message_id: Id, *, consumer: Id | None = None) -> Message:
         wanted = optional_identifier(consumer, "consumer")
@@ -188,6 +186,10 @@ class Queue:
     def lanes(self, cursor: str | None = None, limit: int = 100, *, consumer: Id | None = None) -> "Page[LaneStatus]":
         """The lanes that hold a message or are paused."""
         return lookup.busy_lanes(self._lanes, optional_identifier(consumer, "consumer"), cursor, limit)
+
+    def status(self) -> QueueStatus:
+        """The whole queue in numbers, over all consumers."""
+        return lookup.queue_status(self._lanes)
 
     def _set_aside(
         self, state: str, cursor: str | None, limit: int, lane: LaneName | None, consumer: Id | None
@@ -247,9 +249,3 @@ def failure(
 
 def _lost() -> LeaseLost:
     return LeaseLost("The message was settled or claimed by someone else. Stop working on it.")
-
-
-@Statement
-def _all_pending(queue: Str) -> Executable:
-    pending = select_lanes().where(LaneRow.queue == queue, LaneRow.depth + LaneRow.outside > 0)
-    return pending.order_by(LaneRow.name, LaneRow.consumer).with_for_update(key_share=True)

@@ -111,6 +111,19 @@ class LaneStatus(InLane):
     leased: bool = False
 
 
+class QueueStatus(Record):
+    """`depth` counts the messages in line, and `leased` those of them that are claimed. `bytes` is of all pending."""
+
+    depth: int
+    leased: int
+    scheduled: int
+    held: int
+    dead: int
+    paused_lanes: int
+    bytes: int
+    oldest_age: timedelta | None
+
+
 class Entry(Record):
     key: Any
     value: Any = Field(repr=False)

@@ -16,7 +16,8 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from persistence.errors import KeyUnavailable, Unreadable
 from persistence.forks import ForkAware
-from persistence.sealing.keyring import Key, Keyring
+from persistence.sealing.keyfile import Key
+from persistence.sealing.keyring import Keyring
 
 _VERSION = b"\x01"
 _HEADER = 17

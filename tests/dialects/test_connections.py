@@ -1,16 +1,9 @@
 """Forks, lost connections and poolers."""
 
 import asyncio
-import os
-import shutil
-import socket
-import subprocess
-import tempfile
-from contextlib import closing
-from pathlib import Path
 
 import pytest
-from sqlalchemy import make_url, text
+from sqlalchemy import text
 
 from persistence import Worker, errors
 from tests import cluster
@@ -144,36 +137,6 @@ async def test_a_worker_outlives_a_restart_of_the_server(server, open_store):
     worker.stop()
     await running
     assert (seen, Each(store, "state").counter("replies")) == ([("a", 1), ("b", 1), ("after", 1)], 1)
-
-
-@pytest.fixture
-def pooled(db):
-    """The test's database behind PgBouncer in transaction mode, with two server connections."""
-    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
-    if program is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("PgBouncer is not installed")
-    url, port, user = make_url(db), cluster.free_port(), cluster.unprivileged_user()
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "users").write_text(f'"{url.username}" "{url.password or ""}"\n')
-        (folder / "ini").write_text(
-            f"[databases]\n* = host={url.host} port={url.port or 5432}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
-            f"listen_port = {port}\nunix_socket_dir =\nauth_type = plain\nauth_file = users\n"
-            "pool_mode = transaction\ndefault_pool_size = 2\nserver_round_robin = 1\n"
-        )
-        if user:
-            shutil.chown(folder, user)
-
-        def listening():
-            with closing(socket.socket()) as probe:
-                return probe.connect_ex(("127.0.0.1", port)) == 0
-
-        with subprocess.Popen([program, "-q", "ini"], cwd=folder, user=user) as bouncer:
-            try:
-                wait_until(listening)
-                yield url.set(host="127.0.0.1", port=port)
-            finally:
-                bouncer.kill()
 
 
 @only_postgres

@@ -6,86 +6,13 @@ import pytest
 from sqlalchemy import BigInteger, Boolean, select
 
 import persistence
-from persistence import GroupSettings, Keyring, errors
+from persistence import Keyring, errors
 from persistence.core.tables import Seal
 from persistence.sealing.cipher import Opener, key_id_of
-from persistence.testing.factories import (
-    AttemptFactory,
-    AuditEntryFactory,
-    DefaultRuleFactory,
-    DoorFactory,
-    GenerationFactory,
-    GroupFactory,
-    HoldFactory,
-    JoinRequestFactory,
-    KnockFactory,
-    ListingFactory,
-    MemberFactory,
-    PlanFactory,
-    ProjectFactory,
-    ProviderSessionFactory,
-    RunFactory,
-    SentKnockFactory,
-    TranscriptEntryFactory,
-)
-from tests.helpers import CHAT, DAY, MINUTE, PRIVATE, Each, drain, only_sqlite, payloads
+from tests.helpers import CHAT, MINUTE, PRIVATE, Each, drain, only_sqlite, payloads
 
 COLUMNS = [column for table in persistence.metadata.tables.values() for column in table.columns]
 SEALED = [column for column in COLUMNS if "bound_to" in column.info]
-
-
-def trust_records(uow):
-    settings = GroupSettings(name=PRIVATE, purpose=PRIVATE, policy=PRIVATE, safety_overrides={PRIVATE: PRIVATE})
-    group = GroupFactory(uow=uow, settings=settings).id
-    member, listing = MemberFactory(uow=uow, group=group).identity, ListingFactory(uow=uow, document=PRIVATE)
-    door, place = DoorFactory(uow=uow, listing=listing, secret=PRIVATE), (listing.directory, listing.name)
-    uow.members.set_display_name(group, member, PRIVATE), uow.listings.set_token(*place, PRIVATE)
-    uow.comparisons.answer(group, 0, "p", "c", PRIVATE), uow.comparisons.commit(group, 0, "p", PRIVATE)
-    uow.floor.write(group, PRIVATE, epoch=0, counter=1, sender="p", instance="i")
-    AuditEntryFactory(uow=uow, reason=PRIVATE), TranscriptEntryFactory(uow=uow, content=PRIVATE)
-    uow.peers.carry("p", 1, PRIVATE), uow.welcomes.add("w", "p", PRIVATE), uow.documents.append("d", PRIVATE)
-    return [
-        *(settings, uow.groups.mark_out_of_sync(group, PRIVATE), uow.members.set_card(group, member, PRIVATE)),
-        *(uow.comparisons.answered(group, 0), uow.floor.writes(group), uow.audit.read(), uow.transcript.read()),
-        *(uow.peers.carried("p"), uow.peers.carried("p")[0].value, uow.welcomes.get("w"), uow.documents.load("d")),
-        *(door, uow.listings.stage(*place, PRIVATE, sequence=2), SentKnockFactory(uow=uow, secret=PRIVATE)),
-        JoinRequestFactory(uow=uow, invite__secret=PRIVATE, body=PRIVATE),
-        KnockFactory(uow=uow, door=door, body=PRIVATE, name=PRIVATE, note=PRIVATE, secret=PRIVATE),
-        HoldFactory(uow=uow, payload=PRIVATE),
-    ]
-
-
-@pytest.fixture
-def records(store):
-    """Puts private text into every sealed column, and returns the records that hold it."""
-    with store.unit_of_work() as uow:
-        uow.outbox.enqueue(CHAT, PRIVATE, key=1)
-        [claim] = uow.outbox.claim()
-        uow.outbox.save_progress(claim, PRIVATE)
-        uow.outbox.fail(claim, PRIVATE, permanent=True)
-        uow.inbox.receive(CHAT, PRIVATE, addressed=True)
-        uow.state.set("k", PRIVATE)
-        uow.dedup.mark(PRIVATE, DAY, value=PRIVATE)
-        uow.events.append("t", PRIVATE, group=CHAT)
-        messaging = [claim, uow.outbox.dead_letters(), uow.inbox.addressed(), uow.state.entry("k"), uow.events.read()]
-        project = ProjectFactory(uow=uow, cwd=PRIVATE)
-        plan = PlanFactory(uow=uow, project=project, name=PRIVATE, instructions=PRIVATE, creator="u")
-        generation, provider = GenerationFactory(uow=uow, thread="t"), ProviderSessionFactory(folder=PRIVATE)
-        return [
-            *messaging,
-            *trust_records(uow),
-            project,
-            uow.projects.page(),
-            uow.scenes.see(CHAT, user_name=PRIVATE, group_name=PRIVATE),
-            DefaultRuleFactory(uow=uow, name_contains=PRIVATE),
-            uow.plans.create(plan.details, target=CHAT, creator="u", request_id=PRIVATE),
-            uow.runs.release(RunFactory(uow=uow, plan=plan).id, error=PRIVATE),
-            RunFactory(uow=uow, plan=plan),
-            uow.history.append(CHAT, PRIVATE, sender=PRIVATE, media=[PRIVATE]),
-            persistence.NewEntry(item=PRIVATE, sender=PRIVATE, media=PRIVATE),
-            uow.providers.save(generation, provider),
-            uow.turns.checkpoints(AttemptFactory(uow=uow, generation=generation, provider=provider).id),
-        ]
 
 
 def test_every_column_that_can_hold_text_is_declared_sealed_or_clear():

@@ -26,7 +26,7 @@ def run_demo(
     lines: Sequence[Line],
     database: str | None = None,
     keyring: Keyring | None = None,
-    progress: Callable[[int, int], object] = lambda done, total: None,
+    progress: Callable[[int, int], object] | None = None,
 ) -> DemoReport:
     """With no database it uses a temporary one, with keys of its own."""
     with TemporaryDirectory(prefix="persistence-demo-") as folder:
@@ -48,7 +48,7 @@ def run_demo(
 class _Platform:
     """Records all that it and the agent are sent, by a process that it starts and kills."""
 
-    def __init__(self, total: int, progress: Callable[[int, int], object]) -> None:
+    def __init__(self, total: int, progress: Callable[[int, int], object] | None) -> None:
         self.record: list[Sent] = []
         self.asked: list[tuple[str, str]] = []
         self._answered: set[tuple[str, str]] = set()
@@ -85,4 +85,5 @@ class _Platform:
             return
         self.record.append(Sent(chat, key, *rest))
         self._answered.add((chat, key))
-        self._progress(len(self._answered), self._total)
+        if self._progress:
+            self._progress(len(self._answered), self._total)

@@ -1,0 +1,143 @@
+"""What only operators ask of a database."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from time import monotonic
+from typing import cast
+
+from persistence.dialects.base import Database
+from persistence.dialects.link import Link, Row
+from persistence.dialects.sqlite import Sqlite, SqliteLink
+from persistence.errors import PersistenceError
+
+_PAGES_AT_A_TIME = 2048
+
+
+class Admin(ABC):
+    """Tables and columns are named as the models name them, never by a caller."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    @abstractmethod
+    def size(self, tables: list[str]) -> int:
+        """Bytes on disk."""
+
+    @abstractmethod
+    def damage(self, tables: list[str]) -> Iterator[str]:
+        """Read every page, and describe what is wrong."""
+
+    def files(self) -> list[Path]:
+        return []
+
+    def possible_writers(self, table: str) -> set[Row]:
+        """The open transactions that have read this table or might yet see it as it was, once a write has ended."""
+        return set()
+
+    def last_serial(self, table: str, column: str) -> int | None:
+        """The last number that was drawn, or None where the database goes by the rows."""
+        return None
+
+    def after_load(self, link: Link, table: str, serial: str | None) -> None:  # noqa: B027
+        """Fit a table to the rows that were copied into it."""
+
+    @contextmanager
+    def _reading(self) -> Iterator[Link]:
+        database = self._database
+        with database.borrow(database.readers, monotonic() + database.timeout) as link:
+            link.guard(database.begin_read, link)
+            link.guard(database.hand_to_orm, link)
+            yield link
+
+    def _ask(self, sql: str) -> list[Row]:
+        with self._reading() as link:
+            return link.guard(link.command, sql)
+
+
+class SqliteAdmin(Admin):
+    def files(self) -> list[Path]:
+        return [path for path in with_companions(cast(Sqlite, self._database).path) if path.exists()]
+
+    def size(self, tables: list[str]) -> int:
+        return sum(map(os.path.getsize, self.files()))
+
+    def damage(self, tables: list[str]) -> Iterator[str]:
+        for (text,) in self._ask("PRAGMA integrity_check(20)"):
+            yield from (line for line in text.splitlines() if line != "ok" and not line.startswith("***"))
+
+    def copy_pages(self, into: Database, progress: Callable[[int, int], object]) -> None:
+        with self._reading() as source, into.borrow(into.writers, monotonic()) as target:
+            # Takes the snapshot. Without one, the copy would start over at each write.
+            source.guard(source.command, "PRAGMA schema_version")
+            drivers = cast(SqliteLink, source).driver, cast(SqliteLink, target).driver
+            source.guard(
+                lambda: drivers[0].backup(
+                    drivers[1], pages=_PAGES_AT_A_TIME, progress=lambda _, left, total: progress(total - left, total)
+                )
+            )
+
+    def leave_wal(self) -> None:
+        """Make it a single file, which can be moved, and read from a disk that is not writable."""
+        with self._database.borrow(self._database.writers, monotonic()) as link:
+            link.guard(link.command, "PRAGMA journal_mode=DELETE")
+
+
+class PostgresAdmin(Admin):
+    def size(self, tables: list[str]) -> int:
+        total = f"SELECT sum(pg_total_relation_size(oid))::bigint FROM pg_class WHERE oid IN ({_classes(tables)})"
+        return int(self._ask(total)[0][0])
+
+    def damage(self, tables: list[str]) -> Iterator[str]:
+        indexes = f"SELECT indexrelid::regclass::text, indisvalid FROM pg_index WHERE indrelid IN ({_classes(tables)})"
+        # A system column, which no index holds.
+        probes = {table: f"SELECT count(xmin) FROM {table}" for table in tables}
+        amcheck = self._ask(
+            "SELECT pronamespace::regnamespace::text FROM pg_proc"
+            " WHERE proname = 'bt_index_check' AND pronargs = 2 AND has_function_privilege(oid, 'EXECUTE')"
+        )
+        for index, valid in self._ask(indexes):
+            if not valid:
+                yield f"The index {index} is not valid."
+            elif amcheck:
+                quoted = index.replace("'", "''")
+                probes[index] = f"SELECT {amcheck[0][0]}.bt_index_check('{quoted}'::regclass, true) IS NULL"
+        for name, probe in probes.items():
+            try:
+                self._ask(probe)
+            except PersistenceError as error:
+                yield f"{name} cannot be read. {error}"
+
+    def possible_writers(self, table: str) -> set[Row]:
+        # A lock on a table lasts as long as its transaction. The server's own workers have no user.
+        return set(
+            self._ask(
+                "SELECT virtualtransaction FROM pg_locks JOIN pg_stat_activity USING (pid)"
+                " WHERE datname = current_database() AND usesysid IS NOT NULL AND pid <> pg_backend_pid()"
+                f" AND (relation = '{table}'::regclass OR backend_xmin IS NOT NULL)"
+            )
+        )
+
+    def last_serial(self, table: str, column: str) -> int | None:
+        [(sequence,)] = self._ask(f"SELECT pg_get_serial_sequence('{table}', '{column}')")
+        return int(self._ask(f"SELECT last_value - (NOT is_called)::int FROM {sequence}")[0][0])
+
+    def after_load(self, link: Link, table: str, serial: str | None) -> None:
+        if serial:
+            link.command(f"SELECT setval(pg_get_serial_sequence('{table}', '{serial}'), max({serial})) FROM {table}")
+        link.command(f"ANALYZE {table}")
+
+
+def admin_of(database: Database) -> Admin:
+    return SqliteAdmin(database) if isinstance(database, Sqlite) else PostgresAdmin(database)
+
+
+def with_companions(path: Path) -> list[Path]:
+    """A SQLite file, and those that SQLite may keep beside it."""
+    return [path.with_name(path.name + suffix) for suffix in ("", "-wal", "-shm", "-journal")]
+
+
+def _classes(tables: list[str]) -> str:
+    return ", ".join(f"to_regclass('{table}')" for table in tables)

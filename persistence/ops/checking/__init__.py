@@ -1,0 +1,149 @@
+"""Looks for everything that can be wrong with a store, and changes nothing."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from stat import S_IMODE
+
+from sqlalchemy import select
+
+from persistence.core import schema
+from persistence.core.inputs import Record
+from persistence.core.keys import Keys
+from persistence.core.signals import Signals
+from persistence.core.tables import RevisionRow
+from persistence.core.transaction import Context, Transaction
+from persistence.core.transactor import Transactor
+from persistence.dialects import Target, open_database
+from persistence.dialects.admin import admin_of
+from persistence.dialects.base import Database
+from persistence.errors import KeyUnavailable, PersistenceError, Unreadable
+from persistence.ops.checking import rows
+from persistence.ops.scanning import Meter, Progress, sealed_scans
+from persistence.sealing.keyring import Keyring, given_or_from_env
+from persistence.store import Store
+from persistence.subjects import metadata
+
+_TIMEOUT = 5
+_NAMED_ROWS = 10
+
+
+class Finding(Record):
+    check: str
+    problem: str
+
+
+class CheckReport(Record):
+    """`opened` counts the sealed values that a deep check found sound."""
+
+    findings: list[Finding]
+    opened: int
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+
+def check(
+    target: Store | Target | None = None,
+    *,
+    keyring: Keyring | None = None,
+    deep: bool = False,
+    progress: Progress | None = None,
+) -> CheckReport:
+    """Takes a store, or the place of one, which need not be sound enough to open. With `deep` it opens every value."""
+    with ExitStack() as stack:
+        if isinstance(target, Store):
+            return _Checker(target._transactor).run(deep, progress)
+        keys = Keys(given_or_from_env(keyring))
+        database = stack.enter_context(closing(open_database(target, _TIMEOUT, False, keys.keyring.file_secret)))
+        return _Checker(Transactor(Context(database, keys, Signals(database), None, str, str))).run(deep, progress)
+
+
+def check_structure(database: Database) -> Iterator[str]:
+    return admin_of(database).damage(list(metadata.tables))
+
+
+class _Checker:
+    def __init__(self, transactor: Transactor) -> None:
+        self._transactor = transactor
+        self._database = transactor.database
+        self._findings: dict[str, Finding] = {}
+        self._opened = 0
+
+    def run(self, deep: bool, progress: Progress | None) -> CheckReport:
+        self._step("file modes", self._modes)
+        self._step("integrity", partial(check_structure, self._database))
+        if self._step("revisions", self._revisions):  # All else goes by this version's models.
+            self._step("schema", self._schema)
+            self._reading("foreign keys", rows.orphans)
+            for total in rows.TOTALS:
+                self._reading("totals", total)
+            if self._reading("keys", self._keys) and deep:
+                self._reading("sealed values", partial(self._values, progress))
+        return CheckReport(findings=list(self._findings.values()), opened=self._opened)
+
+    def _step(self, name: str, look: Callable[[], Iterator[str]]) -> bool:
+        """An error is a finding too. Returns whether there was none."""
+        problems = []
+        try:
+            for problem in look():
+                problems.append(problem)
+        except PersistenceError as error:
+            problems.append(str(error))
+        for problem in problems:
+            self._findings.setdefault(problem, Finding(check=name, problem=problem))
+        return not problems
+
+    def _reading(self, name: str, look: Callable[[Transaction], Iterator[str]]) -> bool:
+        def in_snapshot() -> Iterator[str]:
+            with self._transactor.unit(readonly=True) as tx:
+                yield from look(tx)
+
+        return self._step(name, in_snapshot)
+
+    def _modes(self) -> Iterator[str]:
+        files: list[Path | None] = [*admin_of(self._database).files(), self._transactor.context.keys.keyring.path]
+        for file in filter(None, files):
+            if file.exists() and (mode := S_IMODE(file.stat().st_mode)) & 0o077:
+                yield f"{file} has mode {mode:04o}, which lets others in. Set it to 0600."
+
+    def _revisions(self) -> Iterator[str]:
+        revision = self._database.inspect(schema.current_revision)
+        if revision != schema.head():
+            has = "no store" if revision is None else f"schema {revision}, not {schema.head()}"
+            yield f"The database has {has}. Check its name, or run `persistence upgrade`."
+            return
+        recorded = self._database.inspect(lambda connection: set(connection.scalars(select(RevisionRow.revision))))
+        for missing in sorted(schema.revisions().keys() - recorded):
+            yield f"The checksum of migration {missing} is missing."
+
+    def _schema(self) -> Iterator[str]:
+        from persistence.core import migrations
+
+        yield from self._database.inspect(lambda connection: migrations.differences(connection, metadata))
+
+    def _keys(self, tx: Transaction) -> Iterator[str]:
+        tx.context.keys.verify(tx)
+        return iter(())
+
+    def _values(self, progress: Progress | None, tx: Transaction) -> Iterator[str]:
+        meter = Meter(progress, lambda: sum(scan.count(tx) for scan in sealed_scans()))
+        bad: Counter[object] = Counter()
+        for scan in sealed_scans():
+            for batch in scan.batches(tx):
+                for row in batch:
+                    for column, sealed, place in scan.values(row):
+                        try:
+                            tx.open(sealed, place)
+                            self._opened += 1
+                        except (Unreadable, KeyUnavailable) as error:
+                            bad[column] += 1
+                            if bad[column] <= _NAMED_ROWS:
+                                yield f"{column} of the row {list(row[: len(scan.key)])}: {error}"
+                meter.add(len(batch))
+        for where, count in bad.items():
+            if count > _NAMED_ROWS:
+                yield f"{where} has {count:,} values in all that do not open."

@@ -1,0 +1,31 @@
+"""A store at a glance."""
+
+from sqlalchemy import func, select
+
+from persistence.core import schema
+from persistence.core.inputs import Record
+from persistence.dialects.admin import admin_of
+from persistence.messaging.records import QueueStatus
+from persistence.store import Store
+from persistence.subjects import metadata
+from persistence.turns.tables import AttemptRow
+from persistence.unit_of_work import QUEUES
+
+
+class Status(Record):
+    """`ambiguous_turns` may have reached the agent, running ones included. `parked_turns` wait for a human."""
+
+    revision: str
+    bytes: int
+    queues: dict[str, QueueStatus]
+    ambiguous_turns: int
+    parked_turns: int
+
+
+def status(store: Store) -> Status:
+    turns = select(func.count().filter(AttemptRow.state == "ambiguous"), func.count(AttemptRow.parked_at))
+    with store.read() as uow:
+        queues = {name: getattr(uow, name).status() for name in QUEUES}
+        [(ambiguous, parked)] = uow._tx.query(turns)
+    size = admin_of(store._transactor.database).size(list(metadata.tables))
+    return Status(revision=schema.head(), bytes=size, queues=queues, ambiguous_turns=ambiguous, parked_turns=parked)
