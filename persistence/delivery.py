@@ -79,7 +79,8 @@ class Delivery:
         self.verdict: Verdict = None
         self.started = False
         self.committed = False  # Whether the ack went with the handler's own writes.
-        self.task = asyncio.create_task(self._deliver(handling))
+        around = handling.store._around_delivery
+        self.task = asyncio.create_task(self._deliver_in(around, handling) if around else self._deliver(handling))
 
     def cancel(self) -> None:
         self._raise_flag()
@@ -106,6 +107,10 @@ class Delivery:
         if not isinstance(error, Permanent):
             log.warning("The handler of message %r raised %s", self.claims[0].id, describe(error))
         return failure(error, permanent=isinstance(error, Permanent))
+
+    async def _deliver_in(self, around: Callable[[list[Claim]], Any], handling: Handling) -> None:
+        with around(self.claims):
+            await self._deliver(handling)
 
     async def _deliver(self, handling: Handling) -> None:
         self.started = True

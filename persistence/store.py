@@ -25,7 +25,7 @@ from persistence.groups.policies import GroupPolicy
 from persistence.messaging import numbering
 from persistence.messaging.events import View
 from persistence.messaging.policies import DedupPolicy, EventPolicy, InboxPolicy, OutboxPolicy, ShardPolicy
-from persistence.messaging.records import Event
+from persistence.messaging.records import Claim, Event
 from persistence.policies import Policies
 from persistence.sealing.keyring import Keyring, given_or_from_env
 from persistence.unit_of_work import UnitOfWork, retention_rules
@@ -46,6 +46,8 @@ class Store:
         self._transactor = transactor
         self._policies = policies
         self._signals = transactor.context.signals
+        # Set by instrumentation: a worker runs each handler inside it.
+        self._around_delivery: Callable[[list[Claim]], AbstractContextManager[object]] | None = None
         self._reader = Reader(transactor, max_reads)
         self._writer = Runner(transactor, database.writers)
         # For workers: their bookkeeping, and what their handlers commit with an ack.

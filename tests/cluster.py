@@ -33,6 +33,13 @@ def unprivileged_user():
     return "nobody" if os.geteuid() == 0 else None
 
 
+def refusing_port():
+    """A socket that holds a port of loopback, and takes no connection."""
+    held = socket.socket()
+    held.bind(("127.0.0.1", 0))
+    return held
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -1,12 +1,13 @@
 import asyncio
 import os
+import sqlite3
 import subprocess
 import sys
 import textwrap
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import timedelta
 from functools import partial
 from operator import attrgetter
@@ -32,6 +33,8 @@ PRIVATE = "-".join(["meet", "me", "at", "noon"])
 
 only_sqlite = pytest.mark.parametrize("kind", ["sqlite"])
 with_sqlcipher = pytest.mark.parametrize("kind", ["sqlite", "sqlcipher", "postgres"])
+# For a test that reads the bytes of the file, or whose subject is a driver or a command that has no key.
+not_on_sqlcipher = pytest.mark.skipif("config.getoption('sqlcipher')", reason="It is about a plain file.")
 only_postgres = pytest.mark.parametrize("kind", ["postgres"])
 
 
@@ -39,6 +42,15 @@ def engine_url(db, driver=None):
     if "://" in db:
         return make_url(db).set(drivername=f"postgresql+{driver or 'psycopg'}")
     return URL.create(f"sqlite+{driver or 'pysqlite'}", database=db)
+
+
+@contextmanager
+def connect(db, keyring):
+    """To a SQLite file, with nothing but its driver."""
+    with closing((sqlcipher3 if keyring.file_secret else sqlite3).connect(db, isolation_level=None)) as connection:
+        if keyring.file_secret:
+            connection.execute(f"PRAGMA key=\"x'{keyring.file_secret.hex()}'\"")
+        yield connection
 
 
 @contextmanager

@@ -1,7 +1,5 @@
 import os
-import sqlite3
 import stat
-from contextlib import closing
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -15,6 +13,7 @@ from tests.helpers import (
     CHAT,
     PRIVATE,
     Each,
+    connect,
     drain,
     elsewhere,
     engine_url,
@@ -155,7 +154,7 @@ def test_a_refused_file_keeps_every_byte(db, keyring):
     Store.open(db, keyring=keyring).close()
 
     def refused_unchanged(statement, error, keys):
-        with closing(sqlite3.connect(db, isolation_level=None)) as connection:
+        with connect(db, keyring) as connection:
             connection.execute(statement).fetchall()
         before = Path(db).read_bytes()
         with pytest.raises(error):

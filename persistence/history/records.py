@@ -15,11 +15,11 @@ class NewEntry(Value):
     """An item with what `append` takes as keywords. Neighbours with the same `exchange` stay together."""
 
     item: Any = Field(repr=False)
-    sender: SkipValidation[Id | None] = Field(None, repr=False)
+    sender: SkipValidation[Id | None] = Field(default=None, repr=False)
     role: SkipValidation[Id | None] = None
     at: SkipValidation[datetime | None] = None
     message: SkipValidation[Id | None] = None
-    media: Any = Field(None, repr=False)
+    media: Any = Field(default=None, repr=False)
     delivery: SkipValidation[Delivery | None] = None
     exchange: SkipValidation[Id | None] = None
 

@@ -70,7 +70,8 @@ class Shards(Queue):
         return {entry.id: entry.seq for entry in entries} | {id_: seq for _, _, seq, id_ in found}
 
     def _check_free_and_whole(self, name: str, places: dict[int, int]) -> None:
-        there = self._lanes.tx.rows_each(_in_place, [(seq,) for seq in set(places.values())], name)
+        # The name is part of the batch, or a recent SQLite would read the whole conversation for each piece of it.
+        there = self._lanes.tx.rows_each(_in_place, [(seq, name) for seq in set(places.values())])
         if gone := places.items() - set(there):
             raise StateConflict(f"Entry {min(gone)[0]} is in another shard, or has been moved or removed. Read again.")
         if len(there) > len(places):

@@ -93,7 +93,9 @@ class ProviderSession(Value):
     provider: IdField
     provider_session: IdField
     agent: IdField | None = None
-    folder: Annotated[str, PlainValidator(lambda value: words(value, "folder"))] | None = Field(None, repr=False)
+    folder: Annotated[str, PlainValidator(lambda value: words(value, "folder"))] | None = Field(
+        default=None, repr=False
+    )
     model: IdField | None = None
     effort: IdField | None = None
     profile: IdField | None = None

@@ -7,11 +7,12 @@ from persistence.core import schema
 from persistence.ops.demo import read
 from persistence.ops.demo.conversations import Line, reply_to
 from persistence.ops.demo.report import Sent, Stored, compare
-from tests.helpers import CHAT, Each, drain, environment
+from tests.helpers import CHAT, Each, drain, environment, not_on_sqlcipher
 
 CLEAN = '{"chat": -1, "id": 1, "sender": "a", "text": "é\u2028"}\n{"chat": "x", "id": 2, "sender": 7, "text": ""}\n'
 
 
+@not_on_sqlcipher
 def test_upgrade_needs_no_keys(db, command, open_store):
     assert json.loads(command("upgrade", "--db", db, "--json").stdout) == {"before": None, "after": schema.head()}
     assert "up to date" in command("upgrade", env=environment(db)).stdout

@@ -24,7 +24,11 @@ def keyring(tmp_path, file_key):
 
 @pytest.fixture
 def clock():
-    return Clock(datetime.now(UTC))
+    """The real one, which the commands go by."""
+
+
+def days_ago(days):
+    return Clock(datetime.now(UTC) - days * DAY)
 
 
 @pytest.fixture
@@ -51,10 +55,9 @@ def bury(store, lane, payload):
     return receipt.id
 
 
-def test_status(store, cli, clock):
+def test_status(store, open_store, cli):
     bury(store, "dead", "x")
-    outbox = Each(store, "outbox")
-    clock.advance(-DAY)
+    outbox = Each(open_store(clock=(clock := days_ago(1))), "outbox")
     outbox.enqueue_many([("a", 1), ("a", 2), ("b", 3)]), outbox.claim(), outbox.pause("b")
     outbox.enqueue("c", 4, held=True), outbox.enqueue("c", 5, not_before=clock() + 9 * DAY)
     now = cli("status --json")
@@ -126,9 +129,8 @@ def test_bindings_are_listed(store, cli, make):
     assert new.id in cli("bindings list").out
 
 
-def test_maintain_applies_no_policy_that_it_cannot_know(store, open_store, cli, clock):
-    clock.advance(-400 * DAY)
-    keeping = open_store(audit=AuditPolicy(max_age=None))
+def test_maintain_applies_no_policy_that_it_cannot_know(store, open_store, cli):
+    keeping = open_store(clock=days_ago(400), audit=AuditPolicy(max_age=None))
     keeping.run(lambda uow: (AuditEntryFactory(uow=uow), uow.events.append("t"), uow.dedup.mark("k", DAY)))
     assert {rule: rows for rule, rows in cli("maintain --json")["done"].items() if rows} == {"dedup.expired": 1}
     assert len(Each(store, "audit").read().items) == len(Each(store, "events").read().items) == 1

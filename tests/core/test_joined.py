@@ -9,7 +9,19 @@ from sqlalchemy.orm import Session
 
 from persistence import Keyring, Worker, errors, prepare_engine
 from tests.app import Note, notes
-from tests.helpers import CHAT, DAY, MOMENT, Each, drain, elsewhere, engine_url, only_postgres, only_sqlite, until
+from tests.helpers import (
+    CHAT,
+    DAY,
+    MOMENT,
+    Each,
+    drain,
+    elsewhere,
+    engine_url,
+    not_on_sqlcipher,
+    only_postgres,
+    only_sqlite,
+    until,
+)
 
 pytestmark = pytest.mark.usefixtures("app_tables")
 
@@ -119,6 +131,7 @@ def test_psycopg2(db, store):
 @pytest.mark.parametrize(
     ("kind", "driver"), [("sqlite", "aiosqlite"), ("postgres", "asyncpg"), ("postgres", "psycopg")]
 )
+@not_on_sqlcipher
 async def test_an_async_session(db, store, driver):
     engine = create_async_engine(engine_url(db, driver))
     prepare_engine(engine)
@@ -155,6 +168,7 @@ async def test_the_applications_commit_wakes_a_worker(store, open_store, engine)
 
 
 @only_sqlite
+@not_on_sqlcipher
 def test_an_unprepared_engine_is_refused_until_it_is_prepared(db, store):
     engine = create_engine(engine_url(db))
     with engine.connect() as connection, pytest.raises(errors.InvalidInput, match="prepare_engine"):

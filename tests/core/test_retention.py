@@ -2,7 +2,7 @@ import subprocess
 from datetime import timedelta
 from pathlib import Path
 
-from tests.helpers import CHAT, DAY, SECOND, Each, only_sqlite, race
+from tests.helpers import CHAT, DAY, SECOND, Each, not_on_sqlcipher, only_sqlite, race
 
 
 def flood(store, clock):
@@ -36,6 +36,7 @@ def test_many_processes_may_maintain_at_once(store, open_store, clock, raw):
 
 
 @only_sqlite
+@not_on_sqlcipher
 def test_after_a_pass_the_wal_is_empty_and_erased_bytes_are_gone(db, store, raw):
     outbox = Each(store, "outbox")
     outbox.enqueue(CHAT, "x" * 20_000)

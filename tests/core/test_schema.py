@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,7 @@ from tests.helpers import (
     GROUP,
     ROOT,
     Each,
+    engine_for,
     engine_url,
     environment,
     only_sqlite,
@@ -65,9 +67,9 @@ def next_release(tmp_path):
     return folder
 
 
-def alembic(db, *arguments):
+def alembic(db, *arguments, keyring=None):
     command = [sys.executable, "-m", "alembic", *arguments]
-    return subprocess.run(command, cwd=ROOT, env=environment(db), capture_output=True, text=True)
+    return subprocess.run(command, cwd=ROOT, env=environment(db, keyring), capture_output=True, text=True)
 
 
 def describe(engine):
@@ -88,8 +90,8 @@ def describe(engine):
     return found
 
 
-def test_the_migrated_schema_equals_the_declared_one(db, engine, raw):
-    assert persistence.upgrade(db) == (None, schema.head())
+def test_the_migrated_schema_equals_the_declared_one(db, engine, keyring):
+    assert persistence.upgrade(db, keyring=keyring) == (None, schema.head())
     assert set(inspect(engine).get_table_names()) == {*persistence.metadata.tables, "gw_alembic_version"}
     migrated = describe(engine)
     persistence.metadata.drop_all(engine)
@@ -112,9 +114,9 @@ def is_whole(store):
 
 
 @pytest.mark.parametrize("revision", schema.revisions())
-def test_a_populated_database_upgrades_from_every_revision(db, revision, raw, open_store):
+def test_a_populated_database_upgrades_from_every_revision(db, revision, raw, open_store, keyring):
     """`saved/` has rows as each revision wrote them, with a key that is for this test alone."""
-    database = open_database(db, timeout=5)
+    database = open_database(db, timeout=5, key=keyring.file_secret)
     migrations.upgrade(database, revision)
     database.close()
     saved = json.loads(Path(__file__).with_name("saved").joinpath(f"{revision}.json").read_text())
@@ -124,7 +126,8 @@ def test_a_populated_database_upgrades_from_every_revision(db, revision, raw, op
                 name: bytes.fromhex(cell["hex"]) if isinstance(cell, dict) else cell for name, cell in row.items()
             }
             raw(f"INSERT INTO {table} ({', '.join(row)}) VALUES (:{', :'.join(row)})", **values)
-    with open_store(keyring=Keyring.from_text(saved["key"]), migrate=True).unit_of_work() as uow:
+    keys = ",".join([saved["key"], *keyring.export().split(",")[1:]])  # With the file key, if there is one.
+    with open_store(keyring=Keyring.from_text(keys), migrate=True).unit_of_work() as uow:
         assert [(claim.scope, claim.payload) for claim in uow.outbox.claim()] == [(CHAT, {"text": "stored by 0001"})]
         assert (uow.state.get("k"), uow.dedup.value("k")) == (["\ud800", 1 << 2001], "v")
         assert [event.data for event in uow.events.read().items] == ["e"]
@@ -164,7 +167,7 @@ def test_an_older_schema_is_upgraded_only_when_asked(store, open_store, next_rel
     assert raw.value("SELECT version_num FROM gw_alembic_version") != "9000"
     assert is_whole(open_store(migrate=True))
     monkeypatch.undo()
-    for refused in (lambda: open_store(migrate=True), lambda: persistence.upgrade(store.url)):
+    for refused in (lambda: open_store(migrate=True), lambda: persistence.upgrade(store.url, keyring=store.keyring)):
         with pytest.raises(errors.SchemaMismatch, match="newer"):
             refused()
 
@@ -174,10 +177,10 @@ def test_a_killed_upgrade_leaves_the_old_schema_and_concurrent_ones_take_turns(
 ):
     populate(store)
     before = describe(engine)
-    run_python(UPGRADE, db, None, next_release, "yes", status=-signal.SIGKILL)
+    run_python(UPGRADE, db, store.keyring, next_release, "yes", status=-signal.SIGKILL)
     assert describe(engine) == before and not inspect(engine).has_table("gw_extra")
     open_store().close()
-    upgraders = [start_python(UPGRADE, db, None, next_release, "") for _ in range(3)]
+    upgraders = [start_python(UPGRADE, db, store.keyring, next_release, "") for _ in range(3)]
     assert [upgrader.communicate() for upgrader in upgraders] == [("9000\n", "")] * 3
     monkeypatch.setattr(schema, "MIGRATIONS", next_release)
     assert is_whole(open_store())
@@ -188,7 +191,7 @@ def test_a_rebuilt_table_keeps_its_checks_indexes_and_triggers(db, store, next_r
     raw("CREATE TRIGGER mine AFTER DELETE ON gw_lanes BEGIN SELECT 1; END")
     before = describe(engine)
     monkeypatch.setattr(schema, "MIGRATIONS", next_release)
-    persistence.upgrade(db)
+    persistence.upgrade(db, keyring=store.keyring)
     changed = [key for key, value in describe(engine).items() if before[key] != value]
     assert sorted(changed) == [("gw_events", "columns"), ("gw_lanes", "columns")]
     assert raw("SELECT name FROM sqlite_master WHERE type = 'trigger'") == [("mine",)]
@@ -198,10 +201,10 @@ def test_a_changed_revision_is_reported_but_not_for_its_line_ends(db, store, nex
     monkeypatch.setattr(schema, "MIGRATIONS", next_release)
     first = schema.revisions()["0001"]
     first.write_bytes(first.read_bytes().replace(b"\n", b"\r\n"))
-    persistence.upgrade(db)
+    persistence.upgrade(db, keyring=store.keyring)
     first.write_bytes(first.read_bytes() + b"# edited")
     with pytest.raises(errors.SchemaMismatch, match="0001 has changed"):
-        persistence.upgrade(db)
+        persistence.upgrade(db, keyring=store.keyring)
 
 
 def test_tables_without_a_version_are_refused(open_store, raw):
@@ -229,21 +232,21 @@ def awkward_db(db, kind, request):
     server.execute("DROP ROLE {}", role)
 
 
-def test_alembic_shares_a_database_with_the_applications_history(awkward_db, open_store):
-    engine = create_engine(engine_url(awkward_db))
+def test_alembic_shares_a_database_with_the_applications_history(awkward_db, open_store, keyring, request):
+    engine = (stack := ExitStack()).enter_context(engine_for(awkward_db, keyring))
+    request.addfinalizer(stack.close)
     app.Base.metadata.create_all(engine)
     with engine.begin() as connection:
         connection.exec_driver_sql("CREATE TABLE alembic_version (version_num varchar(32) PRIMARY KEY)")
         connection.exec_driver_sql("INSERT INTO alembic_version VALUES ('abc')")
     for arguments in (["upgrade", "head"], ["check"], ["downgrade", "base"], ["upgrade", "head"]):
-        done = alembic(awkward_db, *arguments)
+        done = alembic(awkward_db, *arguments, keyring=keyring if keyring.file_secret else None)
         assert done.returncode == 0, done.stdout + done.stderr
     with open_store(awkward_db) as store:
         assert Each(store, "state").next("n") == 1
     with engine.connect() as connection:
         context = MigrationContext.configure(connection, opts={"include_name": include_name})
         assert (context.get_current_revision(), compare_metadata(context, app.Base.metadata)) == ("abc", [])
-    engine.dispose()
 
 
 def test_alembic_says_what_is_missing():

@@ -1,9 +1,8 @@
 """The per-message paths take few statements, and each of those goes through an index."""
 
 import re
-import sqlite3
-from contextlib import closing
 from functools import partial
+from itertools import combinations
 
 import pytest
 
@@ -21,7 +20,7 @@ from persistence.testing.factories import (
     SceneFactory,
     SideTopicFactory,
 )
-from tests.helpers import CHAT, DAY, Each, drain, only_sqlite
+from tests.helpers import CHAT, DAY, Each, connect, drain, only_sqlite, with_sqlcipher
 
 FIRST_COLUMNS = {
     index.name: index.columns[0].name
@@ -82,14 +81,17 @@ async def test_a_worker_claims_and_acks_in_batches(store, statements):
     assert len(statements) < 640 / 32 * 10
 
 
-def scans_on_sqlite(db, plan, arguments):
-    with closing(sqlite3.connect(db)) as connection:
-        steps = [row[3] for row in connection.execute(f"EXPLAIN QUERY PLAN {plan.sql}", plan.pick(arguments))]
-    return [
-        step
-        for step in steps
-        if re.search(r"SCAN gw_(?!event_consumers)|AUTOMATIC|\(queue=\?( AND consumer=\?)?\)", step)
+def scans_on_sqlite(db, keyring, plan, arguments):
+    with connect(db, keyring) as connection:
+        steps = connection.execute(f"EXPLAIN QUERY PLAN {plan.sql}", plan.pick(arguments)).fetchall()
+    # A batch that is not the outer loop is read once for each row that the other conditions leave.
+    late = [
+        f"{text} after {earlier}"
+        for (_, loop, _, earlier), (_, parent, _, text) in combinations(steps, 2)
+        if loop == parent and earlier.startswith("SEARCH gw_") and re.match(r"SCAN (batch|\d+-ROW VALUES)", text)
     ]
+    scan = r"SCAN gw_(?!event_consumers)|AUTOMATIC|\(queue=\?( AND consumer=\?)?\)"
+    return late + [text for *_, text in steps if re.search(scan, text)]
 
 
 def scans_on_postgres(store, plan, arguments):
@@ -106,16 +108,21 @@ def scans_on_postgres(store, plan, arguments):
 
 @pytest.fixture
 def scans(db, kind, store, engine):
+    """SQLCipher brings a recent SQLite along, whose plans may differ."""
+
     def find(used):
         # The worst statistics: those of tables that are all but empty.
         with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
             connection.exec_driver_sql("VACUUM ANALYZE" if kind == "postgres" else "VACUUM")
-        explain = partial(scans_on_sqlite, db) if kind == "sqlite" else partial(scans_on_postgres, store)
+        explain = (
+            partial(scans_on_postgres, store) if kind == "postgres" else partial(scans_on_sqlite, db, store.keyring)
+        )
         return [(found, plan.sql) for plan, arguments in used.items() if (found := explain(plan, arguments))]
 
     return find
 
 
+@with_sqlcipher
 def test_no_per_message_statement_scans_a_table(store, statements, clock, scans):
     for count in (1, 36):
         cycle(store, statements, count)
@@ -134,6 +141,7 @@ def test_no_per_message_statement_scans_a_table(store, statements, clock, scans)
     assert scans(used) == []
 
 
+@with_sqlcipher
 def test_no_routing_statement_scans_a_table(store, statements, clock, scans):
     with store.unit_of_work() as uow:
         binding = BindingFactory(uow=uow, thread="t", context="catch_up", anchor=AnchorFactory())
@@ -160,6 +168,7 @@ def test_the_active_binding_takes_one_statement(store, statements):
     assert len(statements) == 1
 
 
+@with_sqlcipher
 def test_no_statement_of_a_turn_or_of_history_scans_a_table(store, statements, scans):
     cycle(store, statements, 36)
     with store.unit_of_work() as uow:
@@ -172,7 +181,7 @@ def test_no_statement_of_a_turn_or_of_history_scans_a_table(store, statements, s
         history.append(CHAT, "x", message=1), history.append(CHAT, "y", message=1, delivery="pushed")
         history.mark_acked(CHAT, 1), history.append_exchange(CHAT, ["call", "result"]), history.window(CHAT, 1)
         uow.shards.freeze(CHAT, [1, history.window(CHAT)[1]], "p"), history.pop(CHAT)
-        uow.shards.ack(uow.shards.claim()[0])
+        uow.shards.ack(uow.shards.claim()[0]), uow.shards.freeze(CHAT, history.extend(CHAT, range(36)), "p")
     used = dict(statements)
     assert len(used) > 35
     assert scans(used) == []
@@ -185,6 +194,7 @@ def test_an_append_takes_two_statements_and_a_window_one(store, statements):
     assert len(statements) == 1 + 2 + 1
 
 
+@with_sqlcipher
 def test_no_statement_of_the_logs_scans_a_table(open_store, store, statements, scans):
     audit = AuditPolicy(max_sender_rows=3, max_group_rows=8, max_rows=12, max_security_rows=2)
     capped = open_store(audit=audit, transcript=TranscriptPolicy(max_group_bytes=20, max_bytes=30))
@@ -211,6 +221,7 @@ def test_an_append_at_the_caps_takes_hardly_more_statements_and_counts_no_rows(s
     assert empty < full < 1.15 * empty and not any("count(" in plan.sql for plan, _ in statements)
 
 
+@with_sqlcipher
 def test_no_statement_of_a_group_or_of_the_vault_scans_a_table(open_store, store, statements, scans, clock):
     capped = open_store(vault=VaultPolicy(max_capabilities=1, max_key_packages=1))
     statements.clear()

@@ -99,7 +99,11 @@ def test_erased_values_are_gone(kind, db, store, raw, clock, case):
 
     hold = store.run(populate)
     before = values()
-    assert len(before) == len(columns) and all(before) and (kind != "sqlite" or all(on_disk()))
+    assert (
+        len(before) == len(columns)
+        and all(before)
+        and (kind != "sqlite" or store.keyring.file_secret or all(on_disk()))
+    )
     if erase:
         store.run(lambda uow: erase(uow, hold))
         assert not any(values())

@@ -1,0 +1,1 @@
+"""Thin layers over the repositories, one for each framework. Each needs its extra."""

@@ -1,0 +1,156 @@
+"""Runs a dispatcher between the inbox and the outbox."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from aiogram import Bot, Dispatcher
+from aiogram.methods import TelegramMethod
+from aiohttp import web
+
+from persistence.core.inputs import Id
+from persistence.core.scope import LaneName, Scope
+from persistence.core.transaction import describe
+from persistence.core.transactor import plain_result
+from persistence.delivery import Permanent
+from persistence.errors import InvalidInput
+from persistence.integrations.aiogram import replies
+from persistence.integrations.aiogram.intake import Intake, Json, parse
+from persistence.integrations.aiogram.scopes import consumer_of, scope_of
+from persistence.messaging.records import Claim, Receipt
+from persistence.store import Store
+from persistence.unit_of_work import UnitOfWork
+from persistence.worker import Worker
+
+log = logging.getLogger("persistence")
+
+
+async def _warn(claim: Claim) -> None:
+    log.warning("Reply %r may have been sent already, and is sent again.", claim.id)
+
+
+class Gateway:
+    """Takes the place of `start_polling`, or of aiogram's webhook handler.
+
+    What a handler returns commits with its update's ack: a call that it has not awaited goes to the outbox, a
+    function gets the unit of work, and a list may hold both. `on_uncertain` comes before each possible repeat.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        dispatcher: Dispatcher,
+        bot: Bot,
+        *,
+        concurrency: int = 32,
+        name: Id | None = None,
+        lease: timedelta = timedelta(seconds=15),
+        on_uncertain: Callable[[Claim], Awaitable[object]] = _warn,
+    ) -> None:
+        self.consumer = consumer_of(bot.id)
+        self._store, self._dispatcher, self._bot = store, dispatcher, bot
+        self._on_uncertain = on_uncertain
+        self._intake = Intake(store, bot)
+        self._worker = partial(Worker, store, concurrency=concurrency, consumer=self.consumer, name=name, lease=lease)
+        self._stopping = asyncio.Event()
+
+    async def run(self, *, polling: bool = True) -> None:
+        """Until `stop`, or until cancelled. Without polling, updates come from a webhook or from another process."""
+        dispatcher, bot = self._dispatcher, self._bot
+        workers = self._worker("inbox", self._handle), self._worker("outbox", self._send, maintain_every=None)
+        data = {"dispatcher": dispatcher, "bots": (bot,), **dispatcher.workflow_data, "bot": bot, "gateway": self}
+        async with bot.session:
+            await dispatcher.emit_startup(**data)
+            try:
+                await self._work(workers, polling)
+            finally:
+                self._stopping = asyncio.Event()
+                await dispatcher.emit_shutdown(**data)
+
+    def stop(self) -> None:
+        """Take no more updates, let the running handlers finish, and make `run` return."""
+        self._stopping.set()
+
+    def register(self, app: web.Application, path: str, *, secret_token: str) -> None:
+        """Serve the webhook in an aiohttp application, and run for as long as that does."""
+
+        async def running(_: web.Application) -> AsyncIterator[None]:
+            task = asyncio.create_task(self.run(polling=False))
+            task.add_done_callback(_report_failure)
+            yield
+            self.stop()
+            await task
+
+        app.router.add_post(path, self._intake.webhook(secret_token))
+        app.cleanup_ctx.append(running)
+
+    async def receive(self, update: Json) -> None:
+        """For the webhook of another web framework: answer Telegram once this has returned."""
+        await self._intake.receive([update])
+
+    def enqueue(self, uow: UnitOfWork, call: TelegramMethod[Any], key: Id | None = None, **options: Any) -> Receipt:
+        """Put a call into the outbox from outside a handler. The options are those of `outbox.enqueue`."""
+        lane = self._lane(call, scope_of(self._bot.id, 0))
+        return uow.outbox.enqueue(lane, replies.payload_of(self._bot, call), key, consumer=self.consumer, **options)
+
+    async def _work(self, workers: tuple[Worker, Worker], polling: bool) -> None:
+        working = [asyncio.create_task(worker.run()) for worker in workers]
+        tasks = [*working, asyncio.create_task(self._stopping.wait())]
+        if polling:
+            tasks.append(asyncio.create_task(self._intake.poll(self._dispatcher.resolve_used_update_types())))
+        try:
+            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            tasks[-1].cancel()
+            for worker, task in zip(workers, working, strict=True):
+                worker.stop()
+                await task
+            for one in ended:
+                one.result()
+        finally:
+            for one in tasks:
+                one.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _handle(self, claim: Claim) -> Callable[[UnitOfWork], None] | None:
+        if (update := parse(claim.payload, self._bot)) is None:
+            raise Permanent("This version of aiogram cannot read the update. Upgrade it, and retry.")
+        result = await self._dispatcher.feed_update(self._bot, update, bots=(self._bot,), claim=claim, gateway=self)
+        results = result if isinstance(result, list | tuple) else [result]
+        try:
+            calls = [
+                (self._lane(one, claim.lane), replies.payload_of(self._bot, one))
+                for one in results
+                if isinstance(one, TelegramMethod)
+            ]
+        except InvalidInput as error:
+            log.error("The reply to update %s was refused. %s", claim.key, error)
+            raise Permanent(str(error)) from None
+        writes = list(filter(callable, results))
+
+        def commit(uow: UnitOfWork) -> None:
+            for write in writes:
+                plain_result(write(uow))
+            uow.outbox.enqueue_many(calls, consumer=self.consumer)
+
+        return commit if calls or writes else None
+
+    async def _send(self, claim: Claim) -> None:
+        if claim.uncertain:
+            await self._on_uncertain(claim)
+        await replies.send(self._store, self._bot, claim)
+
+    def _lane(self, call: TelegramMethod[Any], otherwise: LaneName) -> LaneName:
+        if (chat := getattr(call, "chat_id", None)) is None:
+            return otherwise
+        lane = scope_of(self._bot.id, chat, getattr(call, "message_thread_id", None))
+        # An edit names no topic, and must not overtake what was sent there before it.
+        in_same_chat = isinstance(otherwise, Scope) and otherwise.chat == lane.chat and lane.topic is None
+        return otherwise if in_same_chat else lane
+
+
+def _report_failure(task: "asyncio.Task[None]") -> None:
+    if not task.cancelled() and (error := task.exception()):
+        log.error("The gateway has stopped, and updates are only stored: %s", describe(error))

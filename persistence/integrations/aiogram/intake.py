@@ -1,0 +1,113 @@
+"""Puts updates into the inbox before Telegram hears that they have arrived."""
+
+import asyncio
+import hmac
+import logging
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from aiogram import Bot
+from aiogram.dispatcher.middlewares.user_context import UserContextMiddleware
+from aiogram.exceptions import AiogramError, TelegramConflictError, TelegramNotFound, TelegramUnauthorizedError
+from aiogram.methods import GetUpdates
+from aiogram.types import Update
+from aiohttp import web
+
+from persistence.core.scope import Scope
+from persistence.errors import InvalidInput, PersistenceError
+from persistence.integrations.aiogram.scopes import consumer_of, scope_of
+from persistence.store import Store
+from persistence.unit_of_work import UnitOfWork
+
+log = logging.getLogger("persistence")
+
+Json = dict[str, Any]
+_POLL_SECONDS = 30
+_LONGEST_PAUSE_SECONDS = 5
+# Telegram keeps an update for a day. After a quiet week it starts over at a random id, which an old offset would skip.
+_OFFSET_TTL = timedelta(days=2)
+_OFFSETS = "aiogram offset"
+
+
+class _GetRawUpdates(GetUpdates):
+    """Unparsed, so that one update which aiogram refuses does not block all others."""
+
+    __returning__ = list[Json]
+
+
+def parse(update: Json, bot: Bot) -> Update | None:
+    with suppress(ValueError):
+        return Update.model_validate(update, context={"bot": bot})
+    return None
+
+
+class Intake:
+    def __init__(self, store: Store, bot: Bot) -> None:
+        self._store = store
+        self._bot = bot
+
+    async def receive(self, updates: list[Json], offset: int | None = None) -> None:
+        if not all(isinstance(update, dict) and type(update.get("update_id")) is int for update in updates):
+            raise InvalidInput("An update is a dict with an update_id, as Telegram sends it.")
+        bot_id, placed = self._bot.id, [(self._scope(update), update) for update in updates]
+
+        def store(uow: UnitOfWork) -> None:
+            for scope, update in placed:
+                uow.inbox.receive(scope, update, key=update["update_id"], consumer=consumer_of(bot_id))
+            if offset is not None:
+                uow.dedup.mark(bot_id, _OFFSET_TTL, value=offset, namespace=_OFFSETS)
+
+        await self._store.arun(store)
+
+    async def poll(self, allowed_updates: list[str]) -> None:
+        """Until cancelled. Telegram drops a batch only at the next request, which waits for the commit."""
+        offset = await self._store.aread(lambda uow: uow.dedup.value(self._bot.id, namespace=_OFFSETS))
+        pause = 0.0
+        while True:
+            try:
+                request = _GetRawUpdates(offset=offset, timeout=_POLL_SECONDS, allowed_updates=allowed_updates)
+                updates: Any = await self._bot(request, request_timeout=2 * _POLL_SECONDS)
+                after = updates[-1]["update_id"] + 1 if updates else None
+                if updates:
+                    await self.receive(updates, after)
+                offset, pause = after, 0
+            except (TelegramUnauthorizedError, TelegramNotFound):  # The token is wrong.
+                raise
+            except (AiogramError, PersistenceError) as error:
+                if self._store.closed:
+                    raise
+                # Other errors may quote the URL, and with it the token.
+                known = isinstance(error, PersistenceError | TelegramConflictError)
+                log.warning("Polling failed, and goes on: %s", error if known else type(error).__name__)
+                pause = min(2 * pause or 0.1, _LONGEST_PAUSE_SECONDS)
+                await asyncio.sleep(getattr(error, "retry_after", pause))
+
+    def webhook(self, secret_token: str) -> Callable[[web.Request], Awaitable[web.Response]]:
+        if not (isinstance(secret_token, str) and re.fullmatch(r"[A-Za-z0-9_-]{1,256}", secret_token)):
+            raise InvalidInput("secret_token must be 1 to 256 letters, digits, _ or -, as given to set_webhook.")
+
+        async def handle(request: web.Request) -> web.Response:
+            shown = request.headers.get("X-Telegram-Bot-Api-Secret-Token", "")
+            if not (shown.isascii() and hmac.compare_digest(shown, secret_token)):
+                return web.Response(status=401)
+            try:
+                await self.receive([await request.json()])
+            except (ValueError, RecursionError, InvalidInput):
+                return web.Response(status=400)
+            except PersistenceError as error:
+                log.warning("An update could not be stored, so Telegram will send it again: %s", error)
+                return web.Response(status=503)
+            return web.Response()
+
+        return handle
+
+    def _scope(self, update: Json) -> Scope:
+        """Its chat, or else its user's. Those that have neither share a lane."""
+        if parsed := parse(update, self._bot):
+            about = UserContextMiddleware.resolve_event_context(parsed)
+            if chat := about.chat_id or about.user_id:
+                return scope_of(self._bot.id, chat, about.thread_id)
+        return scope_of(self._bot.id, 0)

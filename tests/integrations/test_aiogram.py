@@ -1,0 +1,330 @@
+import asyncio
+import json
+import os
+import signal
+import sys
+from contextlib import asynccontextmanager
+from dataclasses import fields, replace
+from datetime import timedelta
+
+import pytest
+from aiogram import Bot, Dispatcher
+from aiogram.client.default import DefaultBotProperties
+from aiogram.client.session.aiohttp import AiohttpSession
+from aiogram.client.telegram import TelegramAPIServer
+from aiogram.exceptions import TelegramUnauthorizedError
+from aiogram.fsm.state import State, StatesGroup
+from aiogram.fsm.storage.base import StorageKey
+from aiogram.methods import SendMessage
+from aiogram.types import BufferedInputFile, InlineKeyboardButton, InlineKeyboardMarkup
+from aiohttp import web
+from aiohttp.test_utils import TestClient, TestServer
+from hypothesis import given
+from hypothesis import strategies as st
+
+from persistence import InboxPolicy, OutboxPolicy, Scope, errors, ops
+from persistence.integrations.aiogram import Gateway, Storage, replies, scope_of
+from tests import cluster
+from tests.helpers import PRIVATE, ROOT, Each, environment, items, only_sqlite, until
+from tests.integrations.bot_api import BotApi, refusal, text_update
+
+KEY = StorageKey(bot_id=1, chat_id=42, user_id=42)
+KEYBOARD = InlineKeyboardMarkup(inline_keyboard=[[InlineKeyboardButton(text="Go", callback_data="go")]])
+QUICK = {"backoff": timedelta(0), "max_attempts": 3}
+
+
+class Form(StatesGroup):
+    name = State()
+
+
+@pytest.fixture
+def clock():
+    """The real one."""
+
+
+@pytest.fixture
+def store(open_store):
+    return open_store(inbox=InboxPolicy(**QUICK), outbox=OutboxPolicy(**QUICK))
+
+
+@pytest.fixture
+async def api():
+    api = BotApi()
+    async with TestServer(api.app) as server:
+        api.url = str(server.make_url("")).rstrip("/")
+        yield api
+
+
+@pytest.fixture
+def gateway(store, api):
+    def make(handler, bot_id=1, url=None, default=None, **options):
+        dispatcher = Dispatcher(storage=Storage(store))
+        dispatcher.message.register(handler), dispatcher.callback_query.register(handler)
+        session = AiohttpSession(api=TelegramAPIServer.from_base(url or api.url))
+        return Gateway(store, dispatcher, Bot(f"{bot_id}:secret-part", session, default), **options)
+
+    return make
+
+
+@asynccontextmanager
+async def running(gateway, **options):
+    task = asyncio.create_task(gateway.run(**options))
+    try:
+        yield gateway
+    finally:
+        gateway.stop()
+        await task
+
+
+async def echo(message):
+    return message.answer(message.text)
+
+
+def dead(store, queue):
+    return Each(store, queue).dead_letters().items
+
+
+async def test_storage_keeps_all_six_fields_apart(store):
+    storage = Storage(store)
+    others = {"thread_id": 7, "business_connection_id": "b", "destiny": "other"}
+    keys = [KEY, *(replace(KEY, **{field.name: others.get(field.name, -9)}) for field in fields(KEY))]
+    for number, key in enumerate(keys):
+        assert (await storage.get_state(key), await storage.get_data(key)) == (None, {})
+        await storage.set_state(key, str(number)), await storage.set_data(key, {"n": number})
+    assert [(await storage.get_state(key), await storage.get_value(key, "n")) for key in keys] == [
+        (str(number), number) for number in range(7)
+    ]
+    await storage.set_state(KEY, Form.name)
+    assert await storage.get_state(KEY) == "Form:name"
+    await storage.set_state(KEY, None), await storage.set_data(KEY, {})
+    assert (await storage.get_state(KEY), await storage.get_data(KEY)) == (None, {})
+    ops.erase(store, scope_of(1, 42), topics=True)
+    assert [number for number, key in enumerate(keys) if await storage.get_data(key)] == [1, 2]
+
+
+async def test_racing_updates_of_data_lose_none(store, open_store):
+    storages = [Storage(store), Storage(open_store())]
+    await asyncio.gather(*(storages[n % 2].update_data(KEY, {str(n): n}) for n in range(60)))
+    assert await storages[0].update_data(KEY, {"0": "new"}) == {str(n): n or "new" for n in range(60)}
+    with pytest.raises(errors.InvalidInput, match="not set"):
+        await storages[0].update_data(KEY, {"bad": {1}})
+
+
+async def test_each_chat_is_handled_in_order_with_its_state_and_writes(store, api, gateway):
+    async def count(message, state, claim):
+        total = (await state.get_data()).get("total", 0) + int(message.text)
+        await asyncio.sleep(0.01 * (message.message_id % 3))
+        await state.update_data(total=total)
+        return [lambda uow: uow.history.append(claim.lane, total), message.answer(str(total))]
+
+    topic = {"chat": -5, "is_topic_message": True, "message_thread_id": 9}
+    api.updates[1] += [text_update(n, str(n), **(topic if n % 2 else {})) for n in range(1, 9)]
+    async with running(gateway(count)):
+        await until(lambda: len(api.calls) == 8)
+    by_chat = [[call["text"] for call in api.calls if call["chat_id"] == chat] for chat in ("42", "-5")]
+    assert by_chat == [["2", "6", "12", "20"], ["1", "4", "9", "16"]] and api.updates[1] == []
+    assert items(Each(store, "history").window(Scope(app=1, chat=-5, kind="topic", topic=9))) == [1, 4, 9, 16]
+
+
+@pytest.mark.parametrize("moment", ["fetched", "handling"])
+async def test_killed_between_fetch_and_handling_it_loses_no_update(store, db, keyring, api, gateway, moment):
+    code = """if True:
+        import asyncio, os, sys
+        from aiogram import Bot, Dispatcher
+        from aiogram.client.session.aiohttp import AiohttpSession
+        from aiogram.client.telegram import TelegramAPIServer
+        from persistence import Store
+        from persistence.integrations.aiogram import Gateway
+
+        bot, dispatcher = Bot("1:a", AiohttpSession(api=TelegramAPIServer.from_base(sys.argv[1]))), Dispatcher()
+
+        @bot.session.middleware()
+        async def die(make_request, bot, method):
+            updates = await make_request(bot, method)
+            if not updates or sys.argv[2] == "fetched":
+                os.kill(os.getpid(), 9)
+            return updates
+
+        @dispatcher.message()
+        async def never_done(message):
+            await asyncio.Future()
+
+        asyncio.run(Gateway(Store.open(), dispatcher, bot, name="bot").run())
+    """
+    api.updates[1] += [text_update(n, str(n)) for n in (1, 2, 3)]
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", code, api.url, moment, env=environment(db, keyring)
+    )
+    assert await process.wait() == -signal.SIGKILL
+    assert len(api.updates[1]) == (3 if moment == "fetched" else 0)
+
+    async def tell(message, claim):
+        return message.answer(message.text + "?" * claim.uncertain)
+
+    async with running(gateway(tell, name="bot")):
+        await until(lambda: len(api.calls) == 3)
+    assert api.texts == ["1" if moment == "fetched" else "1?", "2", "3"]
+
+
+async def test_a_429_on_part_two_of_three_resumes_at_part_two(store, api, gateway):
+    parts, tries = [letter * 4000 + "\n" for letter in "abc"], []
+
+    def limit(call):
+        if call["method"] == "sendMessage":
+            tries.append((call["text"][0], asyncio.get_running_loop().time()))
+            return refusal(429, "Too Many Requests", retry_after=1) if len(tries) == 2 else None
+        return None
+
+    async def long(message):
+        return message.reply("".join(parts), reply_markup=KEYBOARD), message.answer("done")
+
+    api.intercept, api.updates[1] = limit, [text_update(1, "tell me")]
+    async with running(gateway(long, on_uncertain=pytest.fail)):
+        await until(lambda: len(api.calls) == 4)
+    assert api.texts == [*parts, "done"] and [letter for letter, _ in tries] == list("abbcd")
+    assert tries[2][1] - tries[1][1] >= 0.99
+    assert [("reply_parameters" in call, "reply_markup" in call) for call in api.calls[:3]] == [
+        *((True, False), (False, False), (False, True))
+    ]
+
+
+async def test_a_new_token_starts_from_its_own_offset(store, api, gateway):
+    for bot_id, update_id in (1, 500), (2, 7), (1, 501):
+        api.updates[bot_id].append(text_update(update_id, str(update_id)))
+        api.offsets.clear()
+        async with running(gateway(echo, bot_id)):
+            await until(lambda: str(update_id) in api.texts)  # noqa: B023
+        assert api.offsets[bot_id][0] == (501 if update_id == 501 else 0)
+    assert [(call["bot"], call["text"]) for call in api.calls] == [(1, "500"), (2, "7"), (1, "501")]
+
+
+@only_sqlite
+async def test_ids_that_start_over_lower_are_not_skipped(store, api, gateway):
+    api.updates[1].append(text_update(500, "old"))
+    async with running(gateway(echo)):
+        await until(lambda: api.offsets[1][-2:] == [501, 0])
+        api.updates[1].append(text_update(7, "a week later"))
+        await until(lambda: len(api.calls) == 2)
+
+
+@only_sqlite
+async def test_an_update_that_cannot_be_stored_is_not_confirmed(store, api, gateway, raw, caplog):
+    raw("ALTER TABLE gw_dedup RENAME COLUMN seq TO broken")
+    api.updates[1].append(text_update(1, PRIVATE))
+    async with running(gateway(echo)):
+        await until(lambda: len(api.offsets[1]) >= 2)
+        assert set(api.offsets[1]) == {0} and "Polling failed" in caplog.text
+        raw("ALTER TABLE gw_dedup RENAME COLUMN broken TO seq")
+        await until(lambda: api.texts == [PRIVATE])
+    assert PRIVATE not in caplog.text
+
+
+async def test_a_bad_update_a_failing_handler_and_a_refused_reply_hold_up_nothing(store, api, gateway, caplog):
+    async def handler(message):
+        if message.text == "fail":
+            raise ValueError(PRIVATE)
+        if message.text == "upload":
+            return message.answer_document(BufferedInputFile(b"x", "x.txt"))
+        return message.answer(message.text)
+
+    api.intercept = lambda call: refusal(403, "bot was blocked") if call.get("text") == "blocked" else None
+    api.updates[1] += [{"update_id": 1, "message": {"text": PRIVATE}}]
+    api.updates[1] += [text_update(n, text) for n, text in enumerate(["fail", "upload", "blocked", "fine"], 2)]
+    async with running(gateway(handler)):
+        await until(lambda: api.texts == ["fine"])
+    assert [(one.key, one.attempts) for one in dead(store, "inbox")] == [("1", 1), ("2", 3), ("3", 1)]
+    assert [(one.reason, "blocked" in one.error) for one in dead(store, "outbox")] == [("permanent", True)]
+    assert PRIVATE not in caplog.text and "upload cannot wait" in caplog.text
+
+
+@only_sqlite
+async def test_a_repeat_comes_with_notice_and_being_offline_costs_nothing(store, api, gateway):
+    offline = gateway(echo, url=f"http://127.0.0.1:{(held := cluster.refusing_port()).getsockname()[1]}")
+    with held:
+        receipt = store.run(lambda uow: offline.enqueue(uow, SendMessage(chat_id=42, text="hello")))
+        with pytest.raises(replies.Defer):
+            await offline._send((outbox := Each(store, "outbox")).claim(consumer=offline.consumer, worker="w")[0])
+    await offline._bot.session.close()
+    store.run(lambda uow: uow.outbox.expire_leases("w", consumer=offline.consumer))
+    noticed = []
+
+    async def notice(claim):
+        noticed.append((claim.id, list(api.texts)))
+
+    async with running(gateway(echo, on_uncertain=notice), polling=False):
+        await until(lambda: outbox.get(receipt.id).state == "acked")
+    assert noticed == [(receipt.id, [])] and api.texts == ["hello"] and not api.offsets
+
+
+@only_sqlite
+async def test_the_outbox_sends_what_aiogram_would_have(store, api, gateway):
+    async def both(event):
+        calls = [
+            event.message.answer("<b>x</b>", reply_markup=KEYBOARD, disable_notification=False),
+            event.message.answer("<", parse_mode=None),
+            event.message.answer_photo("file-id", caption="c"),
+        ]
+        for call in calls:
+            await call
+        return [*calls, event.answer()]
+
+    query = {"id": "q", "chat_instance": "i", "message": (message := text_update(1, "x")["message"])}
+    api.updates[1].append({"update_id": 1, "callback_query": {**query, "from": message["from"]}})
+    async with running(gateway(both, default=DefaultBotProperties(parse_mode="HTML", link_preview_is_disabled=True))):
+        await until(lambda: len(api.calls) == 7)
+    assert api.calls[:3] == api.calls[3:6] and api.calls[6]["method"] == "answerCallbackQuery"
+    assert [call.get("parse_mode") for call in api.calls[3:6]] == ["HTML", None, "HTML"]
+
+
+@only_sqlite
+async def test_a_wrong_token_ends_the_run_after_the_shutdown_hooks(store, api, gateway):
+    api.intercept, hooks, wrong = lambda call: refusal(401, "Unauthorized"), [], gateway(echo)
+    wrong._dispatcher.startup.register(lambda bot: hooks.append(bot.id))
+    wrong._dispatcher.shutdown.register(lambda gateway: hooks.append(gateway))
+    with pytest.raises(TelegramUnauthorizedError):
+        await wrong.run()
+    assert hooks == [1, wrong]
+
+
+async def test_a_webhook_answers_only_once_the_update_is_stored(store, api, gateway, raw):
+    app, hook = web.Application(), gateway(echo)
+    with pytest.raises(errors.InvalidInput):
+        hook.register(app, "/hook", secret_token="")
+    hook.register(app, "/hook", secret_token="s3cret")
+    async with TestClient(TestServer(app)) as client:
+
+        async def post(body, secret="s3cret"):
+            return (await client.post("/hook", data=body, headers={"X-Telegram-Bot-Api-Secret-Token": secret})).status
+
+        first, second = (json.dumps(text_update(n, str(n))) for n in (1, 2))
+        assert [await post(first, secret) for secret in ("", "wrong", "sécret")] == [401] * 3
+        assert [await post(body) for body in ("", "[]", "{}", b"\xff", "[" * 100_000)] == [400] * 5
+        assert [await post(first), await post(first)] == [200, 200]
+        raw("ALTER TABLE gw_messages RENAME COLUMN addressed TO broken")
+        assert await post(second) == 503
+        raw("ALTER TABLE gw_messages RENAME COLUMN broken TO addressed")
+        assert await post(second) == 200
+        await until(lambda: len(api.calls) == 2)
+    assert api.texts == ["1", "2"]
+
+
+@given(st.lists(st.tuples(st.sampled_from(["a", " ", "\n", "😀", "é"]), st.integers(1, 5000)), max_size=6))
+def test_a_long_text_is_cut_into_parts_that_fit(runs):
+    text = "".join(char * count for char, count in runs)
+    parts = list(replies._cut(text))
+    assert "".join(parts) == text and all(0 < len(part.encode("utf-16-le")) <= 2 * 4096 for part in parts)
+    assert all(len(part) > 1000 for part in parts[:-1])
+
+
+async def test_the_example_bot_remembers_across_a_restart(api, tmp_path):
+    env = os.environ | {"BOT_TOKEN": "1:a", "BOT_API": api.url}
+    for first, texts in (1, ["one"]), (2, ["two", "/forget", "three"]):
+        api.updates[1] += [text_update(n, text) for n, text in enumerate(texts, first)]
+        line = sys.executable, ROOT / "examples" / "telegram_bot.py"
+        bot = await asyncio.create_subprocess_exec(*line, env=env, cwd=tmp_path)
+        try:
+            await until(lambda: len(api.calls) == first + len(texts) - 1)  # noqa: B023
+        finally:
+            bot.terminate()
+        assert await bot.wait() == 0
+    assert api.texts == ["You said: one", "You said: two\nBefore that: one", "Forgotten.", "You said: three"]
