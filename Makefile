@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench lock
+.PHONY: demo test lint bench bench-ops lock
 
 demo: .venv/demo.installed
 	$(BIN)/persistence demo $(ARGS)
@@ -17,6 +17,9 @@ lint: .venv/test.installed
 
 bench: .venv/bench.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-ops: .venv/test.installed
+	$(BIN)/python -m benchmarks.operations $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'

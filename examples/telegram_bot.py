@@ -1,9 +1,9 @@
 """A Telegram bot that remembers each chat, and loses no message wherever it is stopped.
 
-    pip install "gateway-persistence[aiogram]"
-    BOT_TOKEN=123456:ABC... python telegram_bot.py
+    pip install ".[aiogram]"
+    BOT_TOKEN=123456:ABC... python examples/telegram_bot.py
 
-BOT_API may name a Bot API server of your own.
+It keeps bot.db and bot.keys in the working folder. BOT_API may name a Bot API server of your own.
 """
 
 import asyncio

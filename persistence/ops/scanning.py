@@ -17,7 +17,7 @@ from persistence.subjects import metadata
 # Is told how much is done, and how much there is in all.
 Progress = Callable[[int, int], object]
 
-_BATCH_ROWS, _BATCH_BYTES = 500, 2 << 20
+_BATCH_ROWS, _BATCH_BYTES = 250, 2 << 20
 
 
 class Under(NamedTuple):
