@@ -8,6 +8,8 @@ from persistence.errors import InvalidInput
 
 def absolute(path: str | os.PathLike[str]) -> Path:
     try:
+        if "gwk1:" in os.fspath(path).lower():  # Any error about the path would show them.
+            raise InvalidInput("Keys were given where a path belongs. Put them in PERSISTENCE_KEYS.")
         return Path(path).expanduser().resolve()
     except (TypeError, ValueError, RuntimeError, OSError):
         pass

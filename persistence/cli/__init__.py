@@ -1,10 +1,13 @@
 """The `persistence` command: a thin shell around public functions."""
 
+from typing import Any
+
 import typer
 
 from persistence.cli import bindings, dead, demo, erasing, health, keys, legacy, moving, schema, turns
 from persistence.cli.output import complain
 from persistence.errors import PersistenceError
+from persistence.sealing.redaction import redact
 
 # Typer's own tracebacks would print local variables, which hold keys and content.
 app = typer.Typer(
@@ -22,9 +25,18 @@ for name, group in {"keys": keys, "dead": dead, "turns": turns, "bindings": bind
     app.add_typer(group.app, name=name)
 
 
+_UsageError: Any = typer.BadParameter.__base__  # Typer does not export it.
+
+
 def main() -> None:
     try:
-        app(prog_name="persistence")
+        status = app(prog_name="persistence", standalone_mode=False)
     except PersistenceError as error:
         complain(f"Error: {error}")
-        raise SystemExit(1) from None
+        status = 1
+    except _UsageError as error:
+        # It quotes the argument, which may be a URL with its password. It is empty if the help was shown.
+        if message := " ".join(error.format_message().split()):
+            complain(f"Error: {redact(message)} (see --help)")
+        status = 2
+    raise SystemExit(status or 0)

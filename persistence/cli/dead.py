@@ -8,6 +8,7 @@ import typer
 from persistence.cli.options import Db, Json, KeyFile, Limit, Yes, listed, open_existing, require
 from persistence.cli.output import print_json, print_table, report, report_list
 from persistence.errors import NotFound
+from persistence.messaging import lookup
 from persistence.messaging.queue import Queue
 from persistence.unit_of_work import QUEUES, UnitOfWork
 
@@ -32,10 +33,10 @@ def list_(
     key_file: KeyFile = None,
     as_json: Json = False,
 ) -> None:
-    """List each queue's dead letters, without their payloads."""
+    """List each queue's dead letters, without their content."""
     with open_existing(db, key_file) as store, store.read() as uow:
         letters = [
-            {"queue": name, **{field: value for field, value in letter if field != "payload"}}
+            {"queue": name, **{field: value for field, value in letter if field not in ("payload", "error")}}
             for name in ([queue.value] if queue else QUEUES)
             for letter in listed(getattr(uow, name).dead_letters, limit, f"dead letters in the {name}")
         ]
@@ -50,7 +51,8 @@ def show(
     """Show one message, with its payload and its last error."""
     with open_existing(db, key_file) as store, store.read() as uow:
         name, queue = _home(uow, message_id)
-        facts = {"queue": name, **dict(queue.get(message_id, consumer=consumer))}
+        dead = [copy.consumer for copy in lookup.copies(queue._lanes, message_id) if copy.state == "dead"]
+        facts = {"queue": name, **dict(queue.get(message_id, consumer=consumer or min(dead, default=None)))}
     if as_json:
         print_json(facts)
     else:

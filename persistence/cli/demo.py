@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -31,7 +30,7 @@ def demo(
 def _keyring(key_file: Path | None) -> Keyring:
     if key_file:
         return Keyring.from_file(key_file)
-    if os.environ.get("PERSISTENCE_KEYS") or os.environ.get("PERSISTENCE_KEY_FILE"):
+    if Keyring.is_in_env():
         return Keyring.from_env()
     # The database outlasts the demo, so its keys must too.
     complain(f"No keys were given, so the demo keeps its own in {_DEMO_KEYS}.")

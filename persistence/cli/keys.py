@@ -8,6 +8,7 @@ import typer
 from persistence import ops
 from persistence.cli.options import Db, Json, KeyFile, Yes, keyring_in, open_existing, require
 from persistence.cli.output import complain, progress_bar, report, report_list
+from persistence.dialects import lasting_file
 from persistence.errors import InvalidInput
 from persistence.sealing.keyring import Keyring, given_or_from_env
 
@@ -55,7 +56,7 @@ def add(key_file: KeyFile = None, as_json: Json = False) -> None:
 def promote(key_id: KeyId, db: Db = None, key_file: KeyFile = None, as_json: Json = False) -> None:
     """Make a key the primary, which seals new values."""
     keyring = _editable(key_file)
-    if db is None:
+    if db is None or ((file := lasting_file(db)) and not file.exists()):  # It may be about to be restored.
         keyring.promote(key_id)
     else:
         with open_existing(db, keyring.path) as store:

@@ -7,6 +7,7 @@ import typer
 
 from persistence.cli.options import Db, Json, KeyFile, Limit, Yes, listed, open_existing, require
 from persistence.cli.output import report, report_list
+from persistence.errors import InvalidInput
 
 app = typer.Typer(help="Decide on turns that may have reached the agent.", no_args_is_help=True)
 
@@ -48,8 +49,15 @@ def reconcile(
     """Settle an attempt: the agent did take it (incorporated), it is given up (dismissed), or it runs again (retry)."""
     with open_existing(db, key_file) as store, store.unit_of_work() as uow:
         done = uow.turns.reconcile(
-            attempt, resolution.value, actor=actor or getuser(), reason=reason, accept_duplicate=True
+            attempt, resolution.value, actor=actor or _login(), reason=reason, accept_duplicate=True
         )
         again = resolution is Resolution.retry
         require(yes, "The agent may repeat what it did." if again else "The message will be discarded.")
     report(done, as_json, "The message will be handled again." if done.redelivered else "The attempt is settled.")
+
+
+def _login() -> str:
+    try:
+        return getuser()
+    except (KeyError, OSError):
+        raise InvalidInput("This user has no name. Say who decides with --actor.") from None

@@ -71,7 +71,10 @@ class Keys:
                     sealer = self._sealer = Sealer(key)
                 return sealer
             self.keyring.reload()
-        raise KeyUnavailable(f"Key {key.id} is closed to sealing. Give this process the new primary key.")
+        raise KeyUnavailable(
+            f"Key {key.id} is closed to sealing. Give this process the new key file, "
+            "or promote the newest key in its own (`persistence keys list`)."
+        )
 
     def open(self, tx: "Transaction", sealed: bytes, place: bytes) -> bytes:
         try:

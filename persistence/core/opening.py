@@ -1,6 +1,6 @@
 """Brings a database to where a store can use it. One that is refused stays as it was."""
 
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any
 
 from persistence import dialects
@@ -8,7 +8,7 @@ from persistence.core import schema
 from persistence.core.transactor import Transactor
 from persistence.dialects import Target, open_database
 from persistence.dialects.base import Database
-from persistence.errors import KeyUnavailable, SchemaMismatch
+from persistence.errors import SchemaMismatch
 from persistence.sealing.keyring import Keyring, given_or_from_env
 
 
@@ -45,9 +45,8 @@ def upgrade(target: Target | None = None, *, keyring: Keyring | None = None) -> 
 
 
 def open_to_upgrade(target: Target | None, keyring: Keyring | None = None) -> Database:
-    key = None
-    with suppress(KeyUnavailable):  # A store whose keyring has a file key refuses a plain file later.
-        key = given_or_from_env(keyring).file_secret
+    # A store whose keyring has a file key refuses a plain file later.
+    key = given_or_from_env(keyring).file_secret if keyring is not None or Keyring.is_in_env() else None
     return open_database(target, timeout=5, key=key)
 
 

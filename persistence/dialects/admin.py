@@ -11,7 +11,7 @@ from typing import cast
 from persistence.dialects.base import Database
 from persistence.dialects.link import Link, Row
 from persistence.dialects.sqlite import Sqlite, SqliteLink
-from persistence.errors import PersistenceError
+from persistence.errors import PersistenceError, StoreUnavailable
 
 _PAGES_AT_A_TIME = 2048
 
@@ -38,7 +38,7 @@ class Admin(ABC):
         return set()
 
     def last_serial(self, table: str, column: str) -> int | None:
-        """The last number that was drawn, or None where the database goes by the rows."""
+        """The last number that was drawn, or None if the database goes by the rows or does not tell."""
         return None
 
     def after_load(self, link: Link, table: str, serial: str | None) -> None:  # noqa: B027
@@ -65,7 +65,13 @@ class SqliteAdmin(Admin):
         return sum(map(os.path.getsize, self.files()))
 
     def damage(self, tables: list[str]) -> Iterator[str]:
-        for (text,) in self._ask("PRAGMA integrity_check(20)"):
+        try:
+            found = self._ask("PRAGMA integrity_check(20)")
+        except StoreUnavailable:
+            raise
+        except PersistenceError:  # A table of the application's needs a collation or a function that only it has.
+            found = [row for table in tables for row in self._ask(f"PRAGMA integrity_check({table})")]
+        for (text,) in found:
             yield from (line for line in text.splitlines() if line != "ok" and not line.startswith("***"))
 
     def copy_pages(self, into: Database, progress: Callable[[int, int], object]) -> None:
@@ -91,17 +97,21 @@ class PostgresAdmin(Admin):
         return int(self._ask(total)[0][0])
 
     def damage(self, tables: list[str]) -> Iterator[str]:
-        indexes = f"SELECT indexrelid::regclass::text, indisvalid FROM pg_index WHERE indrelid IN ({_classes(tables)})"
+        indexes = (
+            "SELECT indexrelid::regclass::text, indisvalid, amname = 'btree' FROM pg_index"
+            " JOIN pg_class ON pg_class.oid = indexrelid JOIN pg_am ON pg_am.oid = relam"
+            f" WHERE indrelid IN ({_classes(tables)})"
+        )
         # A system column, which no index holds.
         probes = {table: f"SELECT count(xmin) FROM {table}" for table in tables}
         amcheck = self._ask(
             "SELECT pronamespace::regnamespace::text FROM pg_proc"
             " WHERE proname = 'bt_index_check' AND pronargs = 2 AND has_function_privilege(oid, 'EXECUTE')"
         )
-        for index, valid in self._ask(indexes):
+        for index, valid, is_btree in self._ask(indexes):
             if not valid:
                 yield f"The index {index} is not valid."
-            elif amcheck:
+            elif amcheck and is_btree:
                 quoted = index.replace("'", "''")
                 probes[index] = f"SELECT {amcheck[0][0]}.bt_index_check('{quoted}'::regclass, true) IS NULL"
         for name, probe in probes.items():
@@ -122,6 +132,8 @@ class PostgresAdmin(Admin):
 
     def last_serial(self, table: str, column: str) -> int | None:
         [(sequence,)] = self._ask(f"SELECT pg_get_serial_sequence('{table}', '{column}')")
+        if not self._ask(f"SELECT has_sequence_privilege('{sequence}', 'SELECT')")[0][0]:
+            return None
         return int(self._ask(f"SELECT last_value - (NOT is_called)::int FROM {sequence}")[0][0])
 
     def after_load(self, link: Link, table: str, serial: str | None) -> None:

@@ -170,8 +170,9 @@ class Database(ForkAware, ABC):
     def activate(self) -> None:
         """Make the lasting settings. Called once the database is known to be ours."""
 
-    def checkpoint(self) -> None:
-        """Keep the write-ahead log short, where that is our job."""
+    def checkpoint(self) -> bool:
+        """Empty the write-ahead log, where that is our job. Returns False if a reader still needs it."""
+        return True
 
     def _check_upgrade(self, link: Link) -> None:
         """Raise if the upgrade must not commit."""

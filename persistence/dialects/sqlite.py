@@ -21,7 +21,7 @@ from sqlalchemy.types import TypeEngine
 
 from persistence import errors
 from persistence.dialects import sqlcipher
-from persistence.dialects.base import Database, in_autocommit
+from persistence.dialects.base import Database, T, in_autocommit
 from persistence.dialects.deadline import late
 from persistence.dialects.link import Link, Plan, Row
 from persistence.dialects.pool import Pool, busy
@@ -250,13 +250,13 @@ class Sqlite(Database):
     def activate(self) -> None:
         self._on_writer(_use_wal)
 
-    def checkpoint(self) -> None:
-        self._on_writer(_truncate_wal)
+    def checkpoint(self) -> bool:
+        return self._on_writer(_truncate_wal)
 
-    def _on_writer(self, action: Callable[[Link, float], None]) -> None:
+    def _on_writer(self, action: Callable[[Link, float], T]) -> T:
         deadline = time.monotonic() + self.timeout
         with self.borrow(self.writers, deadline) as link:
-            link.guard(action, link, deadline)
+            return link.guard(action, link, deadline)
 
     def adopt(self, link: Link) -> Callable[[], object]:
         [(foreign_keys,)] = link.command("PRAGMA foreign_keys")
@@ -335,6 +335,8 @@ def triggers_of(connection: Connection, table: str) -> dict[str, str]:
 
 def _create(path: Path) -> None:
     """Make the file ourselves, since SQLite would let everyone read it. The WAL copies its mode."""
+    if os.path.lexists(wal := f"{path}-wal") and not os.path.lexists(path):  # SQLite would delete it.
+        raise errors.Conflict(f"{wal} may hold commits of a database that was moved. Move it along, or delete it.")
     try:
         make_folder(path.parent)
         with _creating, suppress(FileExistsError):
@@ -373,11 +375,11 @@ def _use_wal(link: Link, deadline: float) -> None:
         raise errors.StoreUnavailable("This file system cannot hold SQLite's WAL. Use a local disk.")
 
 
-def _truncate_wal(link: Link, deadline: float) -> None:
+def _truncate_wal(link: Link, deadline: float) -> bool:
     # Writers wait while this waits for readers, so it is brief. A long reader defers it to the next pass.
     link.command("PRAGMA busy_timeout=50")
     try:
-        link.command("PRAGMA wal_checkpoint(TRUNCATE)")
+        return not link.command("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
     finally:
         link.command("PRAGMA busy_timeout=0")
 

@@ -207,7 +207,9 @@ class Holds:
         with tx.savepoint():
             decided = self._settle(row, verb, reason, by_human=verb != "cancel")
             if decided.state != MOVES.moves[verb].to:
-                raise StateConflict("The message has left its queue by another way. Cancel the hold.")
+                raise StateConflict(
+                    "The message is no longer held. If it is a dead letter, retry it; or cancel the hold."
+                )
         return self._record(decided)
 
     def _decide_task(self, group: Id, sender: Id, task: Id, verb: str, reason: str | None) -> list[Hold]:

@@ -1,6 +1,8 @@
 """The OpenAI Agents SDK's `Session`, over history."""
 
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
+
+from agents import SessionSettings, TResponseInputItem
 
 from persistence.core.scope import LaneName, Scope, encode_lane
 from persistence.errors import Unreadable
@@ -8,33 +10,34 @@ from persistence.integrations.items import readable_items
 from persistence.store import Store
 from persistence.unit_of_work import UnitOfWork
 
-if TYPE_CHECKING:
-    from agents import SessionSettings, TResponseInputItem
-
 
 class Session:
     """`session_id` names the conversation in `uow.history`, and may be a `Scope`."""
 
-    def __init__(self, store: Store, session_id: LaneName, session_settings: "SessionSettings | None" = None) -> None:
+    def __init__(
+        self, store: Store, session_id: LaneName, session_settings: SessionSettings | dict[str, Any] | None = None
+    ) -> None:
         name = encode_lane(session_id, "session_id")
         self.session_id = name if isinstance(session_id, Scope) else str(session_id)
-        self.session_settings = session_settings
+        self.session_settings = (
+            SessionSettings(**session_settings) if isinstance(session_settings, dict) else session_settings
+        )
         self._store = store
         self._conversation = session_id
 
-    async def get_items(self, limit: int | None = None) -> "list[TResponseInputItem]":
+    async def get_items(self, limit: int | None = None) -> list[TResponseInputItem]:
         if limit is None and self.session_settings is not None:
             limit = self.session_settings.limit
         count = None if limit is None else max(0, limit)
         return readable_items(await self._store.aread(lambda uow: uow.history.window(self._conversation, count)))
 
-    async def add_items(self, items: "list[TResponseInputItem]") -> None:
+    async def add_items(self, items: list[TResponseInputItem]) -> None:
         """All of them or none."""
         if items:
             await self._store.arun(lambda uow: uow.history.extend(self._conversation, items))
 
-    async def pop_item(self) -> "TResponseInputItem | None":
-        return cast("TResponseInputItem | None", await self._store.arun(self._pop))
+    async def pop_item(self) -> TResponseInputItem | None:
+        return cast(TResponseInputItem | None, await self._store.arun(self._pop))
 
     async def clear_session(self) -> None:
         await self._store.arun(lambda uow: uow.history.clear(self._conversation))

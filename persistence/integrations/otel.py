@@ -25,7 +25,7 @@ _GAUGES: dict[str, tuple[str, Callable[[QueueStatus], float]]] = {
     "dead_letters": ("{message}", lambda queue: queue.dead),
 }
 # A provider keeps only the first gauge of each name, so all of its stores share that one.
-_observed: WeakKeyDictionary[MeterProvider, WeakSet[Store]] = WeakKeyDictionary()
+_observed: WeakKeyDictionary[object, WeakSet[Store]] = WeakKeyDictionary()
 
 
 def instrument(
@@ -42,7 +42,8 @@ def instrument(
         for name in names:
             setattr(store, name, wrap(partial(span, name), partial(getattr(type(store), name), store)))
     store._around_delivery = lambda claims: span("handle", SpanKind.CONSUMER, _about(claims))
-    _observe(meter_provider or metrics.get_meter_provider(), store)
+    # The module stands for the global provider, also before one is set.
+    _observe(meter_provider or metrics, store)
 
 
 @contextmanager
@@ -104,7 +105,7 @@ def _about(claims: list[Claim]) -> dict[str, object]:
     }
 
 
-def _observe(provider: MeterProvider, store: Store) -> None:
+def _observe(provider: Any, store: Store) -> None:
     if provider not in _observed:
         stores = _observed[provider] = WeakSet()
         meter = provider.get_meter("persistence")

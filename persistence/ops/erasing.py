@@ -1,11 +1,13 @@
 """Removes all that is stored about one scope."""
 
 import json
+import logging
 from collections import Counter
 from contextlib import suppress
+from time import monotonic, sleep
 from typing import Any
 
-from sqlalchemy import ColumnElement, and_, delete, false, func, or_, select, update
+from sqlalchemy import ColumnElement, and_, delete, exists, false, func, or_, select, update
 
 from persistence.audit import audit, transcript
 from persistence.audit.tables import AuditRow, GapRow, TranscriptRow
@@ -13,7 +15,7 @@ from persistence.core.inputs import flag
 from persistence.core.rows import Rows
 from persistence.core.scope import Scope, decode_key, encode_scope, join_parts
 from persistence.core.tables import CounterRow
-from persistence.errors import InvalidInput
+from persistence.errors import InvalidInput, NotFound
 from persistence.groups.tables import HoldRow
 from persistence.history.tables import ConversationRow, HistoryRow
 from persistence.messaging.tables import EventRow, HiddenGroupRow, LaneRow, MessageRow, StateRow, UnacknowledgedRow
@@ -32,6 +34,8 @@ from persistence.store import Store
 from persistence.turns.tables import ATTEMPTS, AttemptRow, CheckpointRow, DispatchRow, ProviderRow
 from persistence.unit_of_work import UnitOfWork
 from persistence.vault.tables import VaultRow, prefix
+
+log = logging.getLogger("persistence")
 
 _EVENTS = Rows(EventRow, "event")
 Condition = ColumnElement[bool]
@@ -56,7 +60,13 @@ def erase(store: Store, scope: Scope, *, topics: bool = False, dry_run: bool = F
         return eraser.removed
 
     removed = store.run(work)
-    store._transactor.database.checkpoint()  # The WAL still holds the pages as they were.
+    database = store._transactor.database
+    deadline = monotonic() + database.timeout
+    while not dry_run and not database.checkpoint():  # The files still hold the pages as they were.
+        if monotonic() > deadline:
+            log.warning("A long read keeps the erased rows in SQLite's files. Run `persistence maintain` after it.")
+            break
+        sleep(0.1)
     return dict(sorted((+removed).items()))
 
 
@@ -68,6 +78,13 @@ class _Eraser:
         self._uow, self._tx, self._session = uow, uow._tx, uow.session
         self._scope, self._topics = scope, topics
         self._chat = "@" + join_parts([scope.app, scope.chat])
+        # Some rows name a chat without its kind, and on some platforms a user and a group can share an id.
+        twin = None if scope.topic else scope.replace(kind="group" if scope.kind == "direct" else "direct")
+        self._owns_chat = twin is not None and not self._is_stored(twin)
+        if twin and not self._owns_chat and not self._is_stored(scope):
+            raise NotFound(
+                f"That chat is stored only with the kind {twin.kind!r}. Name that, if it is the one you mean."
+            )
 
     def erase(self) -> None:
         self._messages()
@@ -103,8 +120,9 @@ class _Eraser:
         plans = self._lock(PlanRow.id, self._among(PlanRow.binding, bindings) | self._whole_chat(PlanRow))
         self._delete(RunRow, self._among(RunRow.plan, plans) | self._this_topic(RunRow))
         self._delete(PlanRow, self._among(PlanRow.id, plans))
+        orphaned = ~exists().where(BindingRow.id == SideTopicRow.parent)
         side = self._among(SideTopicRow.parent, bindings), self._this_topic(SideTopicRow)
-        gone = set(self._lock(SideTopicRow.id, or_(*side, self._whole_chat(SideTopicRow))))
+        gone = set(self._lock(SideTopicRow.id, or_(*side, self._whole_chat(SideTopicRow) & orphaned)))
         self._delete(SideTopicRow, self._among(SideTopicRow.id, list(gone)))
         # A project's deletion would wait for them for ever.
         deleting = select(ProjectRow.alias, ProjectRow.awaited).where(ProjectRow.awaited.is_not(None))
@@ -142,10 +160,14 @@ class _Eraser:
         self._delete(HiddenGroupRow, self._named(HiddenGroupRow.group_id))
 
     def _logs(self) -> None:
-        for log, model in (audit.LOG, AuditRow), (transcript.LOG, TranscriptRow):
+        for fair_log, model in (audit.LOG, AuditRow), (transcript.LOG, TranscriptRow):
             for (group,) in self._tx.query(select(model.group_id).where(self._named(model.group_id)).distinct()):
-                self.removed[model.__tablename__] += log.erase(self._tx, group)
+                self.removed[model.__tablename__] += fair_log.erase(self._tx, group)
         self._delete(GapRow, self._named(GapRow.group_id))
+
+    def _is_stored(self, scope: Scope) -> bool:
+        columns = ScopeRow.name, ConversationRow.name, RouteRow.scope, MessageRow.lane
+        return any(self._tx.query(select(column).where(column == encode_scope(scope)).limit(1)) for column in columns)
 
     def _named(self, column: Any) -> Condition:
         """Matches an encoded lane that is being erased."""
@@ -154,9 +176,8 @@ class _Eraser:
         return or_(column == encode_scope(self._scope), in_topic)
 
     def _whole_chat(self, model: Any) -> Condition:
-        """Matches rows that name the chat but no topic, unless just a topic is being erased."""
-        scope = self._scope
-        return and_(model.app == scope.app, model.chat == scope.chat) if scope.topic is None else false()
+        """Matches rows that name just the chat, unless they may be another scope's."""
+        return and_(model.app == self._scope.app, model.chat == self._scope.chat) if self._owns_chat else false()
 
     def _this_topic(self, model: Any) -> Condition:
         app, chat, topic = self._scope.app, self._scope.chat, self._scope.topic

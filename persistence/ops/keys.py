@@ -89,8 +89,9 @@ def rotate_keys(store: Store, *, wait: timedelta = _WAIT, progress: Progress | N
     if keyring.path is None:
         raise InvalidInput("Other processes can learn a new key only from a key file. Open the store with one.")
     duration(wait, "wait", zero=True)
-    keyring.promote(primary := keyring.add())
-    old = [id_ for id_ in keyring.ids if id_ != primary and _state(store, id_) != "retired"]
+    primary, ids = keyring.add(primary=True), keyring.ids
+    # Any before it are those of a rotation that overlaps this one, and came later.
+    old = [id_ for id_ in ids[ids.index(primary) + 1 :] if _state(store, id_) != "retired"]
     _close(store, [keyring.secondary(id_) for id_ in old], wait)
     resealed = 0
     for _ in range(_PASSES):

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
-from persistence.errors import InvalidInput, KeyUnavailable
+from persistence.errors import KeyUnavailable
 from persistence.files import absolute, make_folder, write_whole
 
 Role = Literal["primary", "secondary", "file"]
@@ -60,10 +60,9 @@ class KeySet(NamedTuple):
 
 
 def key_path(path: str | os.PathLike[str]) -> Path:
-    file = absolute(path)
-    if "gwk1:" in str(file).lower():  # Any error about the path would show them.
-        raise InvalidInput("Keys were given where the path of a key file belongs. Put them in PERSISTENCE_KEYS.")
-    return file
+    """Its links are followed at each use, since a mounted secret is replaced by swapping one."""
+    absolute(path)
+    return Path(path).expanduser().absolute()
 
 
 def parse(text: str, source: str) -> KeySet:

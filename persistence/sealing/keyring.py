@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from persistence.errors import InvalidInput, KeyUnavailable, NotFound, StateConflict
-from persistence.files import sync_folder
+from persistence.files import absolute, sync_folder
 from persistence.sealing import keyfile
 from persistence.sealing.keyfile import Key, KeySet, Role
 
@@ -37,7 +37,7 @@ class Keyring:
         """Read a key file. With `create`, a missing one is made first; an existing one is never replaced."""
         file = keyfile.key_path(path)
         if create:
-            _create(file, cls.generate(sqlcipher=sqlcipher)._keys)
+            _create(absolute(file), cls.generate(sqlcipher=sqlcipher)._keys)
         keys = keyfile.read(file)
         if sqlcipher and keys.file is None:
             raise KeyUnavailable(
@@ -50,7 +50,7 @@ class Keyring:
     def new_file(cls, path: str | os.PathLike[str], *, sqlcipher: bool = False, keys_of: Self | None = None) -> Self:
         """Make a key file, and refuse if there is one. It can take over all of another's keys but the file key."""
         file, keys = keyfile.key_path(path), cls.generate(sqlcipher=sqlcipher)._keys
-        if not _create(file, keys._replace(sealing=keys_of._keys.sealing) if keys_of else keys):
+        if not _create(absolute(file), keys._replace(sealing=keys_of._keys.sealing) if keys_of else keys):
             raise InvalidInput(f"{file} exists and was left as it is. Use it, or name another file.")
         return cls.from_file(file)
 
@@ -65,6 +65,10 @@ class Keyring:
             "No keys were given. Make a key file with `persistence keys new FILE`, then pass keyring= "
             "or set PERSISTENCE_KEY_FILE or PERSISTENCE_KEYS."
         )
+
+    @staticmethod
+    def is_in_env() -> bool:
+        return any(os.environ.get(name, "").strip() for name in ("PERSISTENCE_KEYS", "PERSISTENCE_KEY_FILE"))
 
     @property
     def primary(self) -> Key:
@@ -91,10 +95,10 @@ class Keyring:
         """The secret keys on one line, as `PERSISTENCE_KEYS` takes them."""
         return ",".join(self._keys.entries())
 
-    def add(self) -> str:
-        """Add a new key that only opens, and return its id."""
+    def add(self, *, primary: bool = False) -> str:
+        """Add a new key, by default one that only opens, and return its id."""
         key = Key.generate()
-        self._edit(lambda keys: [*keys, key])
+        self._edit(lambda keys: [key, *keys] if primary else [*keys, key])
         return key.id
 
     def promote(self, key_id: str) -> None:
@@ -119,10 +123,10 @@ class Keyring:
         if self.path is None:
             self._keys = self._keys._replace(sealing=change(self._keys.sealing))
             return
-        with keyfile.editing(self.path):
-            old = keyfile.read(self.path)
+        with keyfile.editing(file := absolute(self.path)):
+            old = keyfile.read(file)
             keys = old._replace(sealing=change(old.sealing))
-            keyfile.write(self.path, keys)
+            keyfile.write(file, keys)
         self._keys = keys
 
     def __repr__(self) -> str:

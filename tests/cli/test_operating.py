@@ -88,7 +88,10 @@ def test_dead_letters_are_listed_shown_retried_and_discarded(store, cli):
     listing = cli("dead list --queue OUTBOX").out
     assert first in listing and SHOWN in listing and "app=bot1 chat=42 kind=direct" in listing
     assert PRIVATE not in listing and "more dead letters" in cli("dead list --limit 1").err
-    assert [(one["id"], "payload" in one) for one in cli("dead list --json")] == [(first, False), (second, False)]
+    assert [(one["id"], "payload" in one or "error" in one) for one in cli("dead list --json")] == [
+        (first, False),
+        (second, False),
+    ]
     shown = cli("dead show", first).out
     assert SHOWN in shown and "\x1b" not in shown and cli("dead show --json", first)["payload"] == NASTY
     assert "--yes" in cli("dead discard", second, status=1).err
@@ -97,6 +100,12 @@ def test_dead_letters_are_listed_shown_retried_and_discarded(store, cli):
     for line, words in ((f"dead retry {second}", "discarded"), ("dead show nonsense", "No queue")):
         problem = cli(line, status=1).err
         assert words in problem and problem.count("\n") == 1
+
+
+def test_show_prefers_the_copy_that_is_dead(store, cli):
+    receipt = (inbox := Each(store, "inbox")).receive(CHAT, PRIVATE, consumer=["a", "b"])
+    inbox.ack(inbox.claim(consumer="a")[0]), inbox.fail(inbox.claim(consumer="b")[0], "no", permanent=True)
+    assert [cli(f"dead show --json {more}", receipt.id)["consumer"] for more in ("", "--consumer a")] == ["b", "a"]
 
 
 @pytest.mark.parametrize("resolution", ["retry", "dismissed"])
@@ -194,3 +203,14 @@ def test_no_other_command_creates_a_database(cli, tmp_path):
     ):
         assert "There is no database" in cli(line, status=1).err
     assert [path.name for path in tmp_path.iterdir()] == ["gateway.keys"]
+
+
+@only_sqlite
+def test_a_mistake_is_one_line_without_secrets(cli, keyring, monkeypatch, tmp_path):
+    extra = cli("restore b.db postgresql://user:hunter2@db/name", status=2).err
+    keys = cli("status --db", keyring.export(), status=1).err
+    assert "hunter2" not in extra and keyring.primary.secret.hex() not in keys and (extra + keys).count("\n") == 2
+    assert "Usage" in cli("keys --help").out and "Error" not in cli("", status=2).err
+    cli("keys promote", keyring.add())  # Before a restore there is no database to ask.
+    monkeypatch.setenv("PERSISTENCE_KEY_FILE", "not-mounted.keys")
+    assert "Cannot read" in cli("upgrade", status=1).err and not (tmp_path / "gateway.db").exists()

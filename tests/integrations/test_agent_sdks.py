@@ -58,7 +58,7 @@ async def test_a_session_behaves_as_the_sdks_own(store):
         return [*seen, await session.get_items(), session.session_id]
 
     await Session(store, "other").add_items(said("stays"))
-    for settings in None, agents.SessionSettings(limit=2):
+    for settings in None, agents.SessionSettings(limit=2), {"limit": 2}:
         theirs = agents.SQLiteSession("s", session_settings=settings)
         assert await exercise(Session(store, "s", settings)) == await exercise(theirs)
         theirs.close()

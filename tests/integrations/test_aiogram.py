@@ -22,7 +22,7 @@ from aiohttp.test_utils import TestClient, TestServer
 from hypothesis import given
 from hypothesis import strategies as st
 
-from persistence import InboxPolicy, OutboxPolicy, Scope, errors, ops
+from persistence import InboxPolicy, OutboxPolicy, RetryAfter, Scope, errors, ops
 from persistence.integrations.aiogram import Gateway, Storage, replies, scope_of
 from tests import cluster
 from tests.helpers import PRIVATE, ROOT, Each, environment, items, only_sqlite, until
@@ -57,7 +57,7 @@ async def api():
 
 @pytest.fixture
 def gateway(store, api):
-    def make(handler, bot_id=1, url=None, default=None, **options):
+    def make(handler, bot_id=1, url=None, default=None, store=store, **options):
         dispatcher = Dispatcher(storage=Storage(store))
         dispatcher.message.register(handler), dispatcher.callback_query.register(handler)
         session = AiohttpSession(api=TelegramAPIServer.from_base(url or api.url))
@@ -223,18 +223,65 @@ async def test_a_bad_update_a_failing_handler_and_a_refused_reply_hold_up_nothin
     async def handler(message):
         if message.text == "fail":
             raise ValueError(PRIVATE)
+        if message.text == "coroutine":
+            return [message.bot.send_message(42, "never")]
+        if message.text == "flaky":
+            await message.answer("flaky")
         if message.text == "upload":
             return message.answer_document(BufferedInputFile(b"x", "x.txt"))
         return message.answer(message.text)
 
-    api.intercept = lambda call: refusal(403, "bot was blocked") if call.get("text") == "blocked" else None
-    api.updates[1] += [{"update_id": 1, "message": {"text": PRIVATE}}]
-    api.updates[1] += [text_update(n, text) for n, text in enumerate(["fail", "upload", "blocked", "fine"], 2)]
+    answers = {"blocked": (403, "bot was blocked"), "flaky": (502, "Bad Gateway")}
+    api.intercept = lambda call: refusal(*answers[call["text"]]) if call.get("text") in answers else None
+    api.updates[1] += [{"update_id": 1, "message": {"text": PRIVATE, "chat": {"id": 42}}}]
+    texts = ["fail", "upload", "coroutine", "flaky", "blocked", "fine"]
+    api.updates[1] += [text_update(n, text) for n, text in enumerate(texts, 2)]
     async with running(gateway(handler)):
         await until(lambda: api.texts == ["fine"])
-    assert [(one.key, one.attempts) for one in dead(store, "inbox")] == [("1", 1), ("2", 3), ("3", 1)]
+    assert [(one.key, one.attempts) for one in dead(store, "inbox")] == [*zip("12345", (1, 1, 1, 1, 3), strict=True)]
+    assert {one.lane for one in dead(store, "inbox")} == {scope_of(1, 42)}
+    assert "ValueError" in dead(store, "inbox")[1].error and "Telegram refused a sendMessage" in caplog.text
     assert [(one.reason, "blocked" in one.error) for one in dead(store, "outbox")] == [("permanent", True)]
     assert PRIVATE not in caplog.text and "upload cannot wait" in caplog.text
+
+
+async def test_a_full_lane_and_a_proxys_nonsense_only_delay_the_polling(open_store, api, gateway):
+    nonsense = [web.Response(status=502, body=b"\xff", charset="utf-8"), web.json_response({"ok": False}, status=502)]
+    api.intercept = lambda call: nonsense.pop() if nonsense else None
+    api.updates[1] += [text_update(n, str(n), chat=42 if n < 6 else 43) for n in range(1, 7)]
+    async with running(gateway(echo, store=open_store(inbox=InboxPolicy(max_lane_messages=2)))):
+        await until(lambda: len(api.calls) == 6)
+    assert sorted(api.texts) == list("123456")
+
+
+async def test_a_repeated_handler_finds_the_fsm_as_it_was(store, api, gateway):
+    seen, late = [], []
+
+    async def step(message, state, raw_state):
+        seen.append((message.text, raw_state, await state.get_data()))
+        await state.set_state("in between"), await state.set_state(f"after {message.text}")
+        (await state.update_data({message.text: [1]}))[message.text].append("edited")
+        if len(seen) in (1, 3):
+            raise RetryAfter(timedelta(0))
+        late.append(state)
+        return message.answer(message.text)
+
+    api.updates[1] += [text_update(1, "a"), text_update(2, "b")]
+    async with running(gateway(step)):
+        await until(lambda: len(api.calls) == 2)
+    assert seen == [("a", None, {})] * 2 + [("b", "after a", {"a": [1]})] * 2
+    assert await late[0].update_data(c=1) == {"a": [1], "b": [1], "c": 1}
+
+
+@only_sqlite
+async def test_a_stop_lets_the_last_replies_out(store, api, gateway):
+    async def last(message, gateway):
+        gateway.stop()
+        return [message.answer(text) for text in "abc"]
+
+    api.updates[1].append(text_update(1, "x"))
+    await gateway(last).run()
+    assert api.texts == list("abc")
 
 
 @only_sqlite

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
 from pathlib import Path
 from threading import Event
@@ -7,7 +8,7 @@ import pytest
 
 import persistence
 from persistence import Keyring, errors, ops
-from persistence.testing.factories import BindingFactory, GenerationFactory
+from persistence.testing.factories import BindingFactory, GenerationFactory, HoldFactory
 from tests.filling import fill
 from tests.helpers import (
     CHAT,
@@ -193,3 +194,23 @@ def test_an_old_backup_needs_its_retired_key(open_store, tmp_path):
     ops.forget_key(store, old)
     with pytest.raises(errors.KeyUnavailable, match=old):
         ops.restore(tmp_path / "backup.db", tmp_path / "two.db", keyring=keyring)
+
+
+@only_sqlite
+def test_the_wal_of_a_moved_database_is_not_destroyed(store, open_store, tmp_path):
+    (wal := tmp_path / "moved.db-wal").write_bytes(b"commits")
+    for attempt in open_store, partial(ops.copy, store):
+        with pytest.raises(errors.Conflict, match="-wal"):
+            attempt(tmp_path / "moved.db")
+    assert wal.read_bytes() == b"commits"
+
+
+def test_a_hold_can_be_decided_after_a_restore(store, make, open_store, keyring, tmp_path):
+    hold, _ = make(HoldFactory), make(GenerationFactory)
+    ops.backup(store, tmp_path / "backup.db")
+    ops.restore(tmp_path / "backup.db", tmp_path / "restored.db", keyring=keyring)
+    restored = open_store(tmp_path / "restored.db")
+    with pytest.raises(errors.StateConflict, match="retry it"):
+        Each(restored, "holds").approve(hold.id)
+    Each(restored, "inbox").retry(hold.id), Each(restored, "holds").approve(hold.id)
+    assert [claim.uncertain for claim in Each(restored, "inbox").claim()] == [True]

@@ -11,6 +11,7 @@ from tests.helpers import (
     PRIVATE,
     Each,
     Raw,
+    connect,
     contents,
     damage_page,
     engine_for,
@@ -53,6 +54,9 @@ TAMPERINGS = [
     ("UPDATE gw_counters SET value = 99 WHERE kind = 'vault'", "totals", "vault category"),
     ("UPDATE gw_counters SET value = 0 WHERE name = 'agent'", "totals", "gw_events.agent_seq"),
     ("UPDATE gw_counters SET value = 0 WHERE name = 'audit'", "totals", "gw_audit.seq"),
+    ("UPDATE gw_keys SET state = 'closed'", "keys", "every write fails"),
+    ("UPDATE gw_secrets SET value = substr(value, 1, 40)", "keys", "does not open"),
+    ("DELETE FROM gw_secrets", "keys", "gw_secrets has lost"),
     ("UPDATE gw_keys SET check_value = 'other'", "keys", "which the keyring lacks"),
 ]
 
@@ -88,10 +92,10 @@ def test_an_edited_value_is_found_in_every_sealed_column(store, records, engine)
             value = connection.scalar(select(column).where(column.is_not(None)).limit(1))
             edited = value[:-1] + bytes([value[-1] ^ 1])
             connection.execute(update(column.table).where(column == value).values({column: edited}))
-    assert ops.check(store).ok
+    assert found(ops.check(store))[0] == {"keys"}  # The store's own secret is among them.
     report = ops.check(store, deep=True)
     assert PRIVATE not in report.model_dump_json()
-    assert sorted(finding.problem.split()[0] for finding in report.findings) == sorted(map(str, columns))
+    assert sorted(finding.problem.split()[0] for finding in report.findings[1:]) == sorted(map(str, columns))
 
 
 def test_many_bad_values_give_few_findings(store, raw):
@@ -153,3 +157,17 @@ def test_modes_and_things_that_are_no_store(open_store, db, tmp_path):
         ops.check(tmp_path / "missing.db", keyring=keyring)
     (other := tmp_path / "other.db").write_text("text" * 200)
     assert "not a SQLite database" in found(ops.check(other, keyring=keyring))[1]
+
+
+@only_sqlite
+def test_a_table_that_needs_the_applications_collation_is_no_damage(store, db, keyring, tmp_path):
+    with connect(db, keyring) as connection:
+        connection.create_collation("mine", lambda a, b: (a > b) - (a < b))
+        connection.execute("CREATE TABLE users (name text COLLATE mine UNIQUE)")
+    assert ops.check(store).ok and ops.backup(store, tmp_path / "backup.db").rows
+
+
+@only_postgres
+def test_an_operators_own_index_is_no_damage(store, records, raw):
+    raw("CREATE EXTENSION amcheck"), raw("CREATE INDEX mine ON gw_audit USING brin (created_at)")
+    assert found(ops.check(store))[0] <= {"schema"}

@@ -11,7 +11,7 @@ from persistence.testing.factories import (
     RunFactory,
     SideTopicFactory,
 )
-from tests.helpers import PRIVATE, Each, contents, file_bytes, only_sqlite
+from tests.helpers import MOMENT, PRIVATE, Each, contents, file_bytes, only_sqlite
 
 GONE = Scope(app="bot1", chat="gone-chat", kind="group")
 ITS_TOPIC = GONE.replace(kind="topic", topic="its-topic")
@@ -84,12 +84,30 @@ def test_a_topic_is_a_scope_of_its_own(store, db, keyring):
         with store.read() as uow:
             for there in (uow.bindings.active, uow.history.window, uow.state.get, uow.scenes.find):
                 assert [one for one in (GONE, ITS_TOPIC, other) if there(one)] == left
-            assert len(uow.turns.attempts().items) == len(left)
+            assert len(uow.turns.attempts().items) == len(uow.side_topics.page().items) == len(left)
             assert [event.type for event in uow.events.read().items].count("turn.parked") == len(left)
     with pytest.raises(errors.InvalidInput):
         ops.erase(store, other, topics=True)
     with pytest.raises(errors.InvalidInput):
         ops.erase(store, "a plain id")
+
+
+def test_a_chat_of_the_other_kind_keeps_its_rows(store, db, keyring):
+    use(store, GONE)
+    before, twin = contents(db, keyring), GONE.replace(kind="direct")
+    with pytest.raises(errors.NotFound, match="'group'"):
+        ops.erase(store, twin, topics=True)
+    Each(store, "history").append(twin, 1)
+    assert ops.erase(store, twin) == {"gw_conversations": 1, "gw_history": 1} and contents(db, keyring) == before
+
+
+@only_sqlite
+def test_a_reader_that_keeps_the_old_pages_is_reported(store, open_store, caplog):
+    Each(store, "history").append(GONE, 1)
+    with store.read() as uow:
+        uow.history.window(GONE)
+        ops.erase(open_store(busy_timeout=200 * MOMENT), GONE)
+    assert "persistence maintain" in caplog.text
 
 
 def test_a_worker_loses_its_lease_and_a_projects_deletion_goes_on(store, make):

@@ -1,6 +1,8 @@
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 from itertools import count
 from threading import Event
 
@@ -17,8 +19,10 @@ from tests.helpers import (
     elsewhere,
     flip,
     only_postgres,
+    race,
     run_python,
     wait_until,
+    winners,
     with_sqlcipher,
 )
 
@@ -187,3 +191,25 @@ def test_batches_are_bounded_in_bytes_too(store, keyring):
     steps = []
     ops.reseal(store, progress=lambda *step: steps.append(step))
     assert steps == [(1, 6), (3, 6), (5, 6), (6, 6)]
+
+
+def test_overlapping_rotations_leave_a_key_that_seals(store, open_store, keyring):
+    stores = [open_store(keyring=Keyring.from_file(keyring.path)) for _ in range(2)]
+    for _ in range(3):
+        assert len(winners(race(*(partial(ops.rotate_keys, one) for one in stores)))) == 2
+        assert Each(store, "state").next("n") and ops.check(store, deep=True).ok
+
+
+def test_a_mounted_key_file_is_followed_when_its_link_is_swapped(open_store, tmp_path):
+    master, mount = Keyring.from_file(tmp_path / "master", create=True), tmp_path / "mount"
+
+    def publish(version):
+        (tmp_path / version).mkdir(), shutil.copy(master.path, tmp_path / version / "keys")
+        mount.unlink(missing_ok=True), mount.symlink_to(version)
+
+    publish("first")
+    gateway = open_store(keyring=Keyring.from_file(mount / "keys"))
+    ops.rotate_keys(open_store(keyring=master)), publish("second")
+    assert Each(gateway, "state").next("n") == 1
+    (link := tmp_path / "link").symlink_to(master.path)
+    assert Keyring.from_file(link).add() in Keyring.from_file(master.path).ids

@@ -1,13 +1,16 @@
 """Runs a dispatcher between the inbox and the outbox."""
 
 import asyncio
+import inspect
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from aiogram import Bot, Dispatcher
+from aiogram.exceptions import TelegramNetworkError, TelegramRetryAfter, TelegramServerError
 from aiogram.methods import TelegramMethod
 from aiohttp import web
 
@@ -15,17 +18,23 @@ from persistence.core.inputs import Id
 from persistence.core.scope import LaneName, Scope
 from persistence.core.transaction import describe
 from persistence.core.transactor import plain_result
-from persistence.delivery import Permanent
-from persistence.errors import InvalidInput
+from persistence.delivery import PASSING, Defer, Permanent, RetryAfter
+from persistence.errors import InvalidInput, PersistenceError
 from persistence.integrations.aiogram import replies
 from persistence.integrations.aiogram.intake import Intake, Json, parse
+from persistence.integrations.aiogram.rewinding import rewinding
 from persistence.integrations.aiogram.scopes import consumer_of, scope_of
 from persistence.messaging.records import Claim, Receipt
+from persistence.sealing.redaction import error_text
 from persistence.store import Store
 from persistence.unit_of_work import UnitOfWork
 from persistence.worker import Worker
 
 log = logging.getLogger("persistence")
+
+_LAST_REPLIES_SECONDS = 5
+_HANDLERS_CHOICE = Defer, RetryAfter, Permanent
+_PASSING = *PASSING, TelegramNetworkError, TelegramRetryAfter, TelegramServerError
 
 
 async def _warn(claim: Claim) -> None:
@@ -46,29 +55,23 @@ class Gateway:
         bot: Bot,
         *,
         concurrency: int = 32,
-        name: Id | None = None,
         lease: timedelta = timedelta(seconds=15),
         on_uncertain: Callable[[Claim], Awaitable[object]] = _warn,
+        **worker_options: Any,
     ) -> None:
         self.consumer = consumer_of(bot.id)
         self._store, self._dispatcher, self._bot = store, dispatcher, bot
         self._on_uncertain = on_uncertain
         self._intake = Intake(store, bot)
-        self._worker = partial(Worker, store, concurrency=concurrency, consumer=self.consumer, name=name, lease=lease)
+        self._worker: Callable[..., Worker] = partial(
+            Worker, store, concurrency=concurrency, consumer=self.consumer, lease=lease, **worker_options
+        )
         self._stopping = asyncio.Event()
 
     async def run(self, *, polling: bool = True) -> None:
         """Until `stop`, or until cancelled. Without polling, updates come from a webhook or from another process."""
-        dispatcher, bot = self._dispatcher, self._bot
-        workers = self._worker("inbox", self._handle), self._worker("outbox", self._send, maintain_every=None)
-        data = {"dispatcher": dispatcher, "bots": (bot,), **dispatcher.workflow_data, "bot": bot, "gateway": self}
-        async with bot.session:
-            await dispatcher.emit_startup(**data)
-            try:
-                await self._work(workers, polling)
-            finally:
-                self._stopping = asyncio.Event()
-                await dispatcher.emit_shutdown(**data)
+        async with self._started():
+            await self._work(polling)
 
     def stop(self) -> None:
         """Take no more updates, let the running handlers finish, and make `run` return."""
@@ -78,25 +81,40 @@ class Gateway:
         """Serve the webhook in an aiohttp application, and run for as long as that does."""
 
         async def running(_: web.Application) -> AsyncIterator[None]:
-            task = asyncio.create_task(self.run(polling=False))
-            task.add_done_callback(_report_failure)
-            yield
-            self.stop()
-            await task
+            async with self._started():
+                task = asyncio.create_task(self._work(polling=False))
+                task.add_done_callback(_report_failure)
+                yield
+                self.stop()
+                await task
 
         app.router.add_post(path, self._intake.webhook(secret_token))
         app.cleanup_ctx.append(running)
 
     async def receive(self, update: Json) -> None:
         """For the webhook of another web framework: answer Telegram once this has returned."""
-        await self._intake.receive([update])
+        await self._intake.receive(update)
 
     def enqueue(self, uow: UnitOfWork, call: TelegramMethod[Any], key: Id | None = None, **options: Any) -> Receipt:
         """Put a call into the outbox from outside a handler. The options are those of `outbox.enqueue`."""
         lane = self._lane(call, scope_of(self._bot.id, 0))
         return uow.outbox.enqueue(lane, replies.payload_of(self._bot, call), key, consumer=self.consumer, **options)
 
-    async def _work(self, workers: tuple[Worker, Worker], polling: bool) -> None:
+    @asynccontextmanager
+    async def _started(self) -> AsyncIterator[None]:
+        dispatcher, bot = self._dispatcher, self._bot
+        data = {"dispatcher": dispatcher, "bots": (bot,), **dispatcher.workflow_data, "bot": bot, "gateway": self}
+        async with bot.session:
+            await dispatcher.emit_startup(**data)
+            try:
+                yield
+            finally:
+                self._stopping = asyncio.Event()
+                await dispatcher.emit_shutdown(**data)
+
+    async def _work(self, polling: bool) -> None:
+        sender = partial(self._worker, "outbox", self._send, maintain_every=None)
+        workers = self._worker("inbox", self._handle), sender()
         working = [asyncio.create_task(worker.run()) for worker in workers]
         tasks = [*working, asyncio.create_task(self._stopping.wait())]
         if polling:
@@ -113,21 +131,34 @@ class Gateway:
             for one in tasks:
                 one.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+        last = sender()
+        asyncio.get_running_loop().call_later(_LAST_REPLIES_SECONDS, last.stop)
+        await last.run(until_idle=True)
 
     async def _handle(self, claim: Claim) -> Callable[[UnitOfWork], None] | None:
-        if (update := parse(claim.payload, self._bot)) is None:
-            raise Permanent("This version of aiogram cannot read the update. Upgrade it, and retry.")
-        result = await self._dispatcher.feed_update(self._bot, update, bots=(self._bot,), claim=claim, gateway=self)
-        results = result if isinstance(result, list | tuple) else [result]
         try:
-            calls = [
-                (self._lane(one, claim.lane), replies.payload_of(self._bot, one))
-                for one in results
-                if isinstance(one, TelegramMethod)
-            ]
-        except InvalidInput as error:
-            log.error("The reply to update %s was refused. %s", claim.key, error)
-            raise Permanent(str(error)) from None
+            if (update := parse(claim.payload, self._bot)) is None:
+                raise InvalidInput("This version of aiogram cannot read it. Upgrade aiogram, and retry.")
+            async with rewinding(self._store, claim):
+                result = await self._dispatcher.feed_update(
+                    self._bot, update, bots=(self._bot,), claim=claim, gateway=self
+                )
+            return self._commit_of(claim, result if isinstance(result, list | tuple) else [result])
+        except _HANDLERS_CHOICE + _PASSING:
+            raise
+        except Exception as error:
+            # As in aiogram, it does not run again: a bug would hold up the chat, and repeat what the handler sent.
+            shown = error if isinstance(error, PersistenceError) else describe(error)
+            log.error("An update is now a dead letter; see `persistence dead show %s`. %s", claim.id, shown)
+            raise Permanent(error_text(error)) from None
+
+    def _commit_of(self, claim: Claim, results: Sequence[Any]) -> Callable[[UnitOfWork], None] | None:
+        if coroutines := list(filter(inspect.iscoroutine, results)):
+            for coroutine in coroutines:
+                coroutine.close()
+            raise InvalidInput("The handler returned a coroutine. Return SendMessage(...), not bot.send_message(...).")
+        methods = [one for one in results if isinstance(one, TelegramMethod)]
+        calls = [(self._lane(one, claim.lane), replies.payload_of(self._bot, one)) for one in methods]
         writes = list(filter(callable, results))
 
         def commit(uow: UnitOfWork) -> None:

@@ -7,17 +7,18 @@ import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from aiogram import Bot
 from aiogram.dispatcher.middlewares.user_context import UserContextMiddleware
-from aiogram.exceptions import AiogramError, TelegramConflictError, TelegramNotFound, TelegramUnauthorizedError
+from aiogram.exceptions import TelegramConflictError, TelegramNotFound, TelegramUnauthorizedError
 from aiogram.methods import GetUpdates
 from aiogram.types import Update
 from aiohttp import web
 
 from persistence.core.scope import Scope
-from persistence.errors import InvalidInput, PersistenceError
+from persistence.errors import InvalidInput, LimitExceeded, PersistenceError
 from persistence.integrations.aiogram.scopes import consumer_of, scope_of
 from persistence.store import Store
 from persistence.unit_of_work import UnitOfWork
@@ -49,18 +50,10 @@ class Intake:
         self._store = store
         self._bot = bot
 
-    async def receive(self, updates: list[Json], offset: int | None = None) -> None:
-        if not all(isinstance(update, dict) and type(update.get("update_id")) is int for update in updates):
+    async def receive(self, update: Json) -> None:
+        if not (isinstance(update, dict) and type(update.get("update_id")) is int):
             raise InvalidInput("An update is a dict with an update_id, as Telegram sends it.")
-        bot_id, placed = self._bot.id, [(self._scope(update), update) for update in updates]
-
-        def store(uow: UnitOfWork) -> None:
-            for scope, update in placed:
-                uow.inbox.receive(scope, update, key=update["update_id"], consumer=consumer_of(bot_id))
-            if offset is not None:
-                uow.dedup.mark(bot_id, _OFFSET_TTL, value=offset, namespace=_OFFSETS)
-
-        await self._store.arun(store)
+        await self._store.arun(partial(self._put, self._scope(update), update))
 
     async def poll(self, allowed_updates: list[str]) -> None:
         """Until cancelled. Telegram drops a batch only at the next request, which waits for the commit."""
@@ -70,13 +63,11 @@ class Intake:
             try:
                 request = _GetRawUpdates(offset=offset, timeout=_POLL_SECONDS, allowed_updates=allowed_updates)
                 updates: Any = await self._bot(request, request_timeout=2 * _POLL_SECONDS)
-                after = updates[-1]["update_id"] + 1 if updates else None
-                if updates:
-                    await self.receive(updates, after)
-                offset, pause = after, 0
+                batch = [(self._scope(update), update) for update in updates]
+                offset, pause = await self._store.arun(partial(self._put_batch, batch)) if batch else None, 0
             except (TelegramUnauthorizedError, TelegramNotFound):  # The token is wrong.
                 raise
-            except (AiogramError, PersistenceError) as error:
+            except Exception as error:  # A proxy may answer anything.
                 if self._store.closed:
                     raise
                 # Other errors may quote the URL, and with it the token.
@@ -94,7 +85,7 @@ class Intake:
             if not (shown.isascii() and hmac.compare_digest(shown, secret_token)):
                 return web.Response(status=401)
             try:
-                await self.receive([await request.json()])
+                await self.receive(await request.json())
             except (ValueError, RecursionError, InvalidInput):
                 return web.Response(status=400)
             except PersistenceError as error:
@@ -104,10 +95,28 @@ class Intake:
 
         return handle
 
+    def _put(self, scope: Scope, update: Json, uow: UnitOfWork) -> None:
+        uow.inbox.receive(scope, update, key=update["update_id"], consumer=consumer_of(self._bot.id))
+
+    def _put_batch(self, batch: list[tuple[Scope, Json]], uow: UnitOfWork) -> int:
+        """Returns the next offset. At a cap it keeps what fits, which can then drain."""
+        self._put(*batch[0], uow)
+        last = batch[0][1]
+        with suppress(LimitExceeded):
+            for scope, update in batch[1:]:
+                self._put(scope, update, uow)
+                last = update
+        uow.dedup.mark(self._bot.id, _OFFSET_TTL, value=(offset := last["update_id"] + 1), namespace=_OFFSETS)
+        return int(offset)
+
     def _scope(self, update: Json) -> Scope:
         """Its chat, or else its user's. Those that have neither share a lane."""
         if parsed := parse(update, self._bot):
             about = UserContextMiddleware.resolve_event_context(parsed)
             if chat := about.chat_id or about.user_id:
                 return scope_of(self._bot.id, chat, about.thread_id)
+        for event in update.values():  # So that erasing a chat also finds what aiogram could not read.
+            match event:
+                case {"chat": {"id": int(chat)}} | {"message": {"chat": {"id": int(chat)}}}:
+                    return scope_of(self._bot.id, chat)
         return scope_of(self._bot.id, 0)

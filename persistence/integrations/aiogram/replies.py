@@ -56,6 +56,7 @@ async def _call(bot: Bot, method: TelegramMethod[Any]) -> None:
         log.warning("Telegram refuses the token of bot %d, so its replies wait.", bot.id)
         raise Defer(timedelta(minutes=1)) from None
     except _REFUSED as error:
+        log.warning("Telegram refused a %s. See `persistence dead list`.", method.__api_method__)
         raise Permanent(error.message) from None
     except exceptions.TelegramNetworkError as error:
         if isinstance(error.__cause__, ClientConnectorError):  # No byte has left.

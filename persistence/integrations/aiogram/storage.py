@@ -10,7 +10,8 @@ from aiogram.fsm.state import State
 from aiogram.fsm.storage.base import BaseStorage, StateType, StorageKey
 
 from persistence.core.scope import KeyName
-from persistence.errors import RevisionConflict
+from persistence.errors import RevisionConflict, Unreadable
+from persistence.integrations.aiogram import rewinding
 from persistence.integrations.aiogram.scopes import scope_of
 from persistence.store import Store
 from persistence.unit_of_work import UnitOfWork
@@ -38,15 +39,15 @@ class Storage(BaseStorage):
         """Atomic, also between processes."""
         name, changes = _name(key, "data"), _as_dict(data)
 
-        def update(uow: UnitOfWork) -> dict[str, Any]:
+        def update(uow: UnitOfWork) -> tuple[Any, Any]:
             while True:  # A conflict leaves the row locked, so the second try holds.
                 old = uow.state.entry(name)
                 new = (old.value if old else {}) | changes
                 with suppress(RevisionConflict):
                     uow.state.set(name, new, expected_revision=old.revision if old else 0)
-                    return dict(new)
+                    return old and old.value, new
 
-        return await self._store.arun(update)
+        return cast(dict[str, Any], await rewinding.commit(self._store, name, update))
 
     async def close(self) -> None:
         """The store is the application's to close."""
@@ -55,7 +56,14 @@ class Storage(BaseStorage):
         return await self._store.aread(lambda uow: uow.state.get(name))
 
     async def _put(self, name: KeyName, value: object) -> None:
-        await self._store.arun(lambda uow: uow.state.delete(name) if value is None else uow.state.set(name, value))
+        def replace(uow: UnitOfWork) -> tuple[Any, Any]:
+            old = None
+            with suppress(Unreadable):  # Replacing it is the way to mend it.
+                old = uow.state.get(name)
+            rewinding.put(uow, name, value)
+            return old, value
+
+        await rewinding.commit(self._store, name, replace)
 
 
 def _name(key: StorageKey, part: str) -> KeyName:

@@ -13,7 +13,7 @@ from persistence.core import schema
 from persistence.core.inputs import Record
 from persistence.core.keys import Keys
 from persistence.core.signals import Signals
-from persistence.core.tables import RevisionRow
+from persistence.core.tables import KeyRow, RevisionRow
 from persistence.core.transaction import Context, Transaction
 from persistence.core.transactor import Transactor
 from persistence.dialects import Target, open_database
@@ -81,7 +81,8 @@ class _Checker:
             self._reading("foreign keys", rows.orphans)
             for total in rows.TOTALS:
                 self._reading("totals", total)
-            if self._reading("keys", self._keys) and deep:
+            self._reading("keys", self._keys)
+            if deep:
                 self._reading("sealed values", partial(self._values, progress))
         return CheckReport(findings=list(self._findings.values()), opened=self._opened)
 
@@ -126,8 +127,12 @@ class _Checker:
         yield from self._database.inspect(lambda connection: migrations.differences(connection, metadata))
 
     def _keys(self, tx: Transaction) -> Iterator[str]:
-        tx.context.keys.verify(tx)
-        return iter(())
+        keys, states = tx.context.keys, dict(tx.query(select(KeyRow.id, KeyRow.state)))
+        if keys.load(tx) != bool(states):
+            yield f"The table {'gw_secrets' if states else 'gw_keys'} has lost its rows. Restore it from a backup."
+        keys.keyring.reload()  # After the snapshot was taken, so a rotation is never seen by half.
+        if (state := states.get(primary := keys.keyring.primary.id, "active")) != "active":
+            yield f"The primary key {primary} is {state}, so every write fails. Promote the newest key."
 
     def _values(self, progress: Progress | None, tx: Transaction) -> Iterator[str]:
         meter = Meter(progress, lambda: sum(scan.count(tx) for scan in sealed_scans()))
