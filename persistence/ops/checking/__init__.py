@@ -127,7 +127,8 @@ class _Checker:
         yield from self._database.inspect(lambda connection: migrations.differences(connection, metadata))
 
     def _keys(self, tx: Transaction) -> Iterator[str]:
-        keys, states = tx.context.keys, dict(tx.query(select(KeyRow.id, KeyRow.state)))
+        keys = tx.context.keys
+        states: dict[str, str] = dict(tx.query(select(KeyRow.id, KeyRow.state)))
         if keys.load(tx) != bool(states):
             yield f"The table {'gw_secrets' if states else 'gw_keys'} has lost its rows. Restore it from a backup."
         keys.keyring.reload()  # After the snapshot was taken, so a rotation is never seen by half.
