@@ -6,8 +6,10 @@ BIN := .venv/bin
 demo: .venv/demo.installed
 	$(BIN)/persistence demo $(ARGS)
 
+# Many tests start a process, which would compile the package anew where Python writes no bytecode.
 test: .venv/test.installed
-	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/python -m compileall -q persistence
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
 
 lint: .venv/test.installed
 	$(BIN)/ruff check .

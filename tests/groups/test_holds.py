@@ -107,7 +107,7 @@ def test_a_refused_hold_leaves_no_message_in_a_unit_that_goes_on(open_store, inb
 def test_a_message_that_was_evicted_cannot_be_approved(open_store, inbox):
     holds = Each(open_store(inbox=InboxPolicy(max_lane_messages=1, when_full="evict")), "holds")
     first, _, _ = (hold(holds, n, task="t").id for n in range(3))
-    with pytest.raises(errors.StateConflict, match="left its queue"):
+    with pytest.raises(errors.StateConflict, match="no longer held"):
         holds.approve(first)
     assert [one.state for one in holds.approve_task("g", "p", "t")] == ["cancelled", "cancelled", "approved"]
     assert drain(inbox) == [2] and inbox.dead_letters().items == []
@@ -162,7 +162,7 @@ def test_an_undecided_task_never_ages_out(store, holds, clock):
 def test_the_log_claims_no_rejection_of_a_message_that_went_round_its_hold(holds, inbox, audit):
     delivered, queued = hold(holds).id, hold(holds).id
     inbox.approve(delivered), drain(inbox), inbox.approve(queued)
-    with pytest.raises(errors.StateConflict, match="left its queue"):
+    with pytest.raises(errors.StateConflict, match="no longer held"):
         holds.reject(delivered)
     holds.cancel(delivered), holds.approve(queued)
     assert decisions(audit)[2:] == ["cancel", "approve"] and drain(inbox) == ["x"]
