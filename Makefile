@@ -9,7 +9,7 @@ demo: .venv/demo.installed
 # Many tests start a process, which would compile the package anew where Python writes no bytecode.
 test: .venv/test.installed
 	$(BIN)/python -m compileall -q persistence
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 lint: .venv/test.installed
 	$(BIN)/ruff check .
