@@ -82,7 +82,8 @@ def test_ops_work_through_a_pooler(store, records, pooled, open_store, tmp_path)
 
 
 @with_sqlcipher
-def test_a_backup_under_load_is_one_snapshot(store, open_store, other_db, keyring, tmp_path):
+def test_a_backup_under_load_is_one_snapshot(store, open_store, other_db, keyring, tmp_path, monkeypatch):
+    monkeypatch.setattr("persistence.dialects.admin._PAGES_AT_A_TIME", 100)
     Each(store, "inbox").receive(GROUP, "padding" * 300_000)
     stop, done = Event(), []
 
