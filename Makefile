@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-ops lock
+.PHONY: demo test lint bench bench-ops torture lock
 
 demo: .venv/demo.installed
 	$(BIN)/persistence demo $(ARGS)
@@ -22,6 +22,9 @@ bench: .venv/bench.installed
 
 bench-ops: .venv/test.installed
 	$(BIN)/python -m benchmarks.operations $(ARGS)
+
+torture: .venv/test.installed
+	$(BIN)/python -m torture $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=...")'

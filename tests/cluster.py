@@ -6,7 +6,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import psycopg
@@ -82,8 +82,8 @@ class Throwaway(Server):
     def start(self):
         self._run("pg_ctl", "start", "--wait", "--log", "log")
 
-    def stop(self):
-        self._run("pg_ctl", "stop", "--wait", "--mode", "fast")
+    def stop(self, mode="fast"):
+        self._run("pg_ctl", "stop", "--wait", "--mode", mode)
 
     def _run(self, program, *arguments):
         command = [find_binaries() / program, "-D", "data", *arguments]
@@ -92,15 +92,17 @@ class Throwaway(Server):
             raise RuntimeError(f"{program} failed:\n{done.stdout}{done.stderr}")
 
 
-@contextmanager
 def server(settings=""):
-    if url := os.environ.get(VARIABLE):
-        yield Server(make_url(url).set(drivername="postgresql"))
-        return
+    url = os.environ.get(VARIABLE)
+    return nullcontext(Server(make_url(url).set(drivername="postgresql"))) if url else throwaway(settings)
+
+
+@contextmanager
+def throwaway(settings=""):
     with tempfile.TemporaryDirectory(prefix="persistence-postgres-") as folder:
-        throwaway = Throwaway(Path(folder), settings)
-        throwaway.start()
+        running = Throwaway(Path(folder), settings)
+        running.start()
         try:
-            yield throwaway
+            yield running
         finally:
-            throwaway.stop()
+            running.stop()

@@ -23,6 +23,7 @@ from tests.helpers import Raw, engine_for, wait_until
 FILE_KEY = Key.generate()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.register_profile("long", settings.get_profile("seeded"), max_examples=3000)
 settings.load_profile("seeded")
 
 
