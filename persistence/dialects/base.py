@@ -21,6 +21,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects.postgresql import Insert
 from sqlalchemy.engine import ExceptionContext
+from sqlalchemy.exc import ResourceClosedError
 from sqlalchemy.types import TypeEngine
 
 from persistence.dialects.link import Link, Row
@@ -219,6 +220,8 @@ class Database(ForkAware, ABC):
             connection = self._engine.connect()
             link = connection.info[Link] = self._link(connection, readonly)
             return link
+        except ResourceClosedError:  # SQLAlchemy's word for losing the connection on which it first looks around.
+            failure = self.translate(ConnectionError("the connection was lost"))
         except Exception as error:
             failure = error if isinstance(error, PersistenceError) else self.translate(error)
         if connection is not None and not connection.closed:

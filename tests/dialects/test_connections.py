@@ -1,11 +1,17 @@
 """Forks, lost connections and poolers."""
 
 import asyncio
+import select
+import socket
+import socketserver
+from contextlib import contextmanager, suppress
+from itertools import count
+from threading import Thread
 
 import pytest
-from sqlalchemy import text
+from sqlalchemy import make_url, text
 
-from persistence import Worker, errors
+from persistence import Store, Worker, errors
 from tests import cluster
 from tests.helpers import CHAT, MOMENT, Each, drain, only_postgres, race, run_python, until, wait_until
 
@@ -155,3 +161,34 @@ def test_a_statement_that_the_server_cancels_is_a_query_timeout(store):
         uow.session.execute(text("SET LOCAL statement_timeout = 50"))
         uow.session.execute(text("SELECT pg_sleep(10)"))
     assert Each(store, "state").next("n") == 1
+
+
+@contextmanager
+def cutting(db, requests):
+    """The URL of a proxy that passes so many of its clients' requests, and then drops each connection."""
+    url, passed = make_url(db), count()
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection((url.host, url.port or 5432)) as server, suppress(OSError):
+                while ready := select.select([self.request, server], [], [])[0]:
+                    from_client = ready[0] is self.request
+                    if not (data := ready[0].recv(65536)) or (from_client and next(passed) >= requests):
+                        return
+                    (server if from_client else self.request).sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as proxy:
+        Thread(target=proxy.serve_forever, args=[0.005]).start()
+        try:
+            yield url.set(host="127.0.0.1", port=proxy.server_address[1])
+        finally:
+            proxy.shutdown()
+
+
+@only_postgres
+def test_a_connection_that_is_lost_at_any_request_is_unavailable(store, db, keyring):
+    for requests in count():
+        with cutting(db, requests) as url, suppress(errors.StoreUnavailable), Store.open(url, keyring=keyring) as cut:
+            cut.run(lambda uow: (uow.outbox.enqueue(CHAT, 1), uow.bindings.page()))
+            break
+    assert requests > 20
