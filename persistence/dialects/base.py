@@ -21,12 +21,11 @@ from sqlalchemy import (
 )
 from sqlalchemy.dialects.postgresql import Insert
 from sqlalchemy.engine import ExceptionContext
-from sqlalchemy.exc import ResourceClosedError
 from sqlalchemy.types import TypeEngine
 
 from persistence.dialects.link import Link, Row
 from persistence.dialects.pool import Pool
-from persistence.errors import InvalidInput, PersistenceError
+from persistence.errors import InvalidInput, PersistenceError, StoreUnavailable
 from persistence.forks import ForkAware
 
 T = TypeVar("T")
@@ -220,10 +219,11 @@ class Database(ForkAware, ABC):
             connection = self._engine.connect()
             link = connection.info[Link] = self._link(connection, readonly)
             return link
-        except ResourceClosedError:  # SQLAlchemy's word for losing the connection on which it first looks around.
-            failure = self.translate(ConnectionError("the connection was lost"))
         except Exception as error:
             failure = error if isinstance(error, PersistenceError) else self.translate(error)
+            # If the connection is lost while SQLAlchemy first looks around, it raises errors of any kind.
+            if type(failure) is PersistenceError:
+                failure = StoreUnavailable(f"Cannot connect ({type(error).__name__}). Check the server and the URL.")
         if connection is not None and not connection.closed:
             connection.invalidate()
         raise failure

@@ -60,7 +60,8 @@ def losses(folder, unsynced):
                 change = os.waitid(os.P_PID, gateway.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
                 disk.rebuild(folder / "synced", (folder / "disk").stat().st_ino, left := folder / str(point))
                 try:
-                    yield wrong_with(left, confirmed.read_text().split())
+                    if (so_far := confirmed.read_text().split()) or unsynced == "nothing":
+                        yield wrong_with(left, so_far)
                 except errors.PersistenceError as error:
                     yield f"It does not open: {error}"
                 shutil.rmtree(left)
