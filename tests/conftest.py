@@ -1,4 +1,3 @@
-import gc
 import os
 import shutil
 import socket
@@ -34,10 +33,6 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("sqlcipher"):
         items[:] = [item for item in items if kind_of(item) == "sqlite"]
-
-
-def pytest_collection_finish():
-    gc.freeze()  # The SDKs have brought so many objects that each full collection would take long.
 
 
 def kind_of(test):
