@@ -13,7 +13,7 @@ from persistence.core import payloads
 from persistence.core.inputs import number
 from persistence.core.paging import Listing, Page
 from persistence.core.statements import Query, Statement
-from persistence.core.tables import Base, Seal
+from persistence.core.tables import Base, Seal, sealed_columns
 from persistence.core.transaction import Transaction
 from persistence.dialects.base import Database
 from persistence.errors import Conflict, InvalidInput, NotFound, OwnershipConflict, Unreadable
@@ -32,7 +32,7 @@ class Rows(Generic[M]):
         self._table = cast(Table, model.__table__)
         # Not by `seq`: it ends several indexes, and on a small table PostgreSQL would as soon read one of those whole.
         self._key = ["id"] if "id" in self._table.c else self._table.primary_key.columns.keys()
-        self._seals = {one.name: Seal(one) for one in self._table.c if "bound_to" in one.info}
+        self._seals = {one.name: Seal(one) for one in sealed_columns(self._table)}
         self._statements: dict[tuple[object, ...], Statement] = {}
 
     @cached_property

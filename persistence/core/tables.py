@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import BigInteger, CheckConstraint, Column, Index, LargeBinary, MetaData, or_
+from sqlalchemy import BigInteger, CheckConstraint, Column, Index, LargeBinary, MetaData, Table, or_
 from sqlalchemy.orm import DeclarativeBase, Mapped, MappedColumn, mapped_column
 from sqlalchemy.sql import column as named
 
@@ -35,6 +35,10 @@ def clear(*args: Any, **options: Any) -> MappedColumn[Any]:
 def sealed(*bound_to: str) -> MappedColumn[Any]:
     """A sealed column, whose values open only in the row that these columns identify. NULL counts as empty."""
     return mapped_column(info={"bound_to": bound_to})
+
+
+def sealed_columns(table: Table) -> list[Column[Any]]:
+    return [column for column in table.c if "bound_to" in column.info]
 
 
 class Seal:

@@ -40,7 +40,7 @@ def copy(store: Store, dest: Target, *, keyring: Keyring | None = None, progress
     source, scans = store._transactor.database, _scans()
     if dest is None:
         raise InvalidInput("Name the database to copy into.")
-    lasting_file(dest)
+    lasting_file(dest)  # Refuses a database in memory.
     with store._transactor.unit(readonly=True) as reading:
         keys.verify(reading)
         meter = Meter(progress, lambda: sum(scan.count(reading) for scan in scans))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Column, Executable, Table, func, literal, or_, select, tuple_
 
 from persistence.core.statements import Blob, Bool, Int, Query, Statement
-from persistence.core.tables import Seal
+from persistence.core.tables import Seal, sealed_columns
 from persistence.core.transaction import Transaction
 from persistence.dialects.link import Row
 from persistence.subjects import metadata
@@ -92,10 +92,6 @@ class Meter:
         self._done += rows
         if self._progress:
             self._progress(self._done, max(self._done, self._total))
-
-
-def sealed_columns(table: Table) -> list[Column[Any]]:
-    return [column for column in table.c if "bound_to" in column.info]
 
 
 def key_of(sealed: Column[Any]) -> Any:

@@ -1,8 +1,7 @@
-import subprocess
 from datetime import timedelta
 from pathlib import Path
 
-from tests.helpers import CHAT, DAY, SECOND, Each, not_on_sqlcipher, only_sqlite, race
+from tests.helpers import CHAT, DAY, SECOND, Each, file_bytes, not_on_sqlcipher, only_sqlite, race
 
 
 def flood(store, clock):
@@ -43,8 +42,7 @@ def test_after_a_pass_the_wal_is_empty_and_erased_bytes_are_gone(db, store, raw)
     sealed = raw.value("SELECT payload FROM gw_messages")
 
     def traces():
-        # Copied by another process, since closing a descriptor here would drop this one's locks.
-        content = subprocess.run(["cat", db, f"{db}-wal"], capture_output=True, check=True).stdout
+        content = file_bytes(db)
         return [sealed[start : start + 32] in content for start in (20, 10_000, 19_000)]
 
     assert any(traces())

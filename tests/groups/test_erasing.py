@@ -1,7 +1,5 @@
 """What is erased leaves its row at once, and SQLite's files with the next maintenance."""
 
-import subprocess
-
 import pytest
 
 from persistence.testing.factories import (
@@ -13,7 +11,7 @@ from persistence.testing.factories import (
     ListingFactory,
     SentKnockFactory,
 )
-from tests.helpers import DAY
+from tests.helpers import DAY, file_bytes
 
 TEXT = "private " * 40
 KNOCK = ["knocks.body", "knocks.note", "knocks.name", "knocks.secret"]
@@ -93,8 +91,7 @@ def test_erased_values_are_gone(kind, db, store, raw, clock, case):
         ]
 
     def on_disk():
-        # In another process, since closing a descriptor would drop this one's locks.
-        content = subprocess.run(["cat", db, f"{db}-wal"], capture_output=True, check=True).stdout
+        content = file_bytes(db)
         return [any(value[at : at + 16] in content for at in range(29, len(value) - 16, 16)) for value in before]
 
     hold = store.run(populate)

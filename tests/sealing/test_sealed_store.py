@@ -1,7 +1,5 @@
 """Sealing, as the store uses it."""
 
-import subprocess
-
 import pytest
 from sqlalchemy import BigInteger, Boolean, select
 
@@ -9,7 +7,7 @@ import persistence
 from persistence import Keyring, errors
 from persistence.core.tables import Seal
 from persistence.sealing.cipher import Opener, key_id_of
-from tests.helpers import CHAT, MINUTE, PRIVATE, Each, drain, not_on_sqlcipher, only_sqlite, payloads
+from tests.helpers import CHAT, MINUTE, PRIVATE, Each, drain, file_bytes, not_on_sqlcipher, only_sqlite, payloads
 
 COLUMNS = [column for table in persistence.metadata.tables.values() for column in table.columns]
 SEALED = [column for column in COLUMNS if "bound_to" in column.info]
@@ -40,7 +38,7 @@ def test_no_row_and_no_repr_shows_content_or_keys(records, raw, keyring, store):
 @only_sqlite
 @not_on_sqlcipher
 def test_no_file_holds_content(records, db):
-    content = subprocess.run(["cat", db, f"{db}-wal", f"{db}-shm"], capture_output=True, check=True).stdout
+    content = file_bytes(db)
     assert b"bot1" in content and PRIVATE.encode() not in content
 
 

@@ -12,12 +12,12 @@ from aiohttp import ClientConnectorError
 
 from persistence.delivery import Defer, Permanent
 from persistence.errors import InvalidInput
+from persistence.integrations.aiogram.intake import Json
 from persistence.messaging.records import Claim
 from persistence.store import Store
 
 log = logging.getLogger("persistence")
 
-Json = dict[str, Any]
 _LONGEST_TEXT = 4096
 _REFUSED = (
     *(exceptions.TelegramBadRequest, exceptions.TelegramForbiddenError, exceptions.TelegramNotFound),

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from stat import S_IMODE
@@ -27,7 +27,6 @@ from persistence.store import Store
 from persistence.subjects import metadata
 
 _TIMEOUT = 5
-_NAMED_ROWS = 10
 
 
 class Finding(Record):
@@ -54,11 +53,10 @@ def check(
     progress: Progress | None = None,
 ) -> CheckReport:
     """Takes a store, or the place of one, which need not be sound enough to open. With `deep` it opens every value."""
-    with ExitStack() as stack:
-        if isinstance(target, Store):
-            return _Checker(target._transactor).run(deep, progress)
-        keys = Keys(given_or_from_env(keyring))
-        database = stack.enter_context(closing(open_database(target, _TIMEOUT, False, keys.keyring.file_secret)))
+    if isinstance(target, Store):
+        return _Checker(target._transactor).run(deep, progress)
+    keys = Keys(given_or_from_env(keyring))
+    with closing(open_database(target, _TIMEOUT, create=False, key=keys.keyring.file_secret)) as database:
         return _Checker(Transactor(Context(database, keys, Signals(database), None, str, str))).run(deep, progress)
 
 
@@ -147,9 +145,9 @@ class _Checker:
                             self._opened += 1
                         except (Unreadable, KeyUnavailable) as error:
                             bad[column] += 1
-                            if bad[column] <= _NAMED_ROWS:
+                            if bad[column] <= rows.MOST_NAMED:
                                 yield f"{column} of the row {list(row[: len(scan.key)])}: {error}"
                 meter.add(len(batch))
         for where, count in bad.items():
-            if count > _NAMED_ROWS:
+            if count > rows.MOST_NAMED:
                 yield f"{where} has {count:,} values in all that do not open."

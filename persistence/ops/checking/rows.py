@@ -19,7 +19,7 @@ from persistence.subjects import metadata
 from persistence.turns.tables import AttemptRow, CheckpointRow
 from persistence.vault.tables import VaultRow
 
-_NAMED_ROWS = 10
+MOST_NAMED = 10
 
 
 def orphans(tx: Transaction) -> Iterator[str]:
@@ -78,7 +78,7 @@ def _shares(tx: Transaction) -> Iterator[str]:
                 excess.update({(path, "rows"): count, (path, "bytes"): total})
     for path, count, total in tx.query(select(ShareRow.path, ShareRow.rows, ShareRow.size)):
         excess.subtract({(path, "rows"): count, (path, "bytes"): total})
-    for path, measure in [key for key, amount in excess.items() if amount][:_NAMED_ROWS]:
+    for path, measure in [key for key, amount in excess.items() if amount][:MOST_NAMED]:
         yield f"The total of {measure} for {path!r} differs from the log."
 
 
@@ -110,7 +110,7 @@ def _highest(tx: Transaction, column: Any) -> int:
 
 
 def _each(tx: Transaction, query: Query, problem: str) -> Iterator[str]:
-    return (problem.format(*row) for row in tx.query(query.limit(_NAMED_ROWS)))
+    return (problem.format(*row) for row in tx.query(query.limit(MOST_NAMED)))
 
 
 TOTALS = _lanes, _conversations, _attempts, _invites, _vault, _shares, _marks, _serials
