@@ -214,3 +214,10 @@ def test_a_mistake_is_one_line_without_secrets(cli, keyring, monkeypatch, tmp_pa
     cli("keys promote", keyring.add())  # Before a restore there is no database to ask.
     monkeypatch.setenv("PERSISTENCE_KEY_FILE", "not-mounted.keys")
     assert "Cannot read" in cli("upgrade", status=1).err and not (tmp_path / "gateway.db").exists()
+
+
+def test_a_terminal_gets_a_progress_bar(store, cli, monkeypatch):
+    assert cli("check --deep").err == ""
+    monkeypatch.setenv("FORCE_COLOR", "1"), monkeypatch.setenv("TERM", "xterm")
+    bar = cli("check --deep").err
+    assert "Checking" in bar and "100%" in bar

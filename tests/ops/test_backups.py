@@ -215,3 +215,13 @@ def test_a_hold_can_be_decided_after_a_restore(store, make, open_store, keyring,
         Each(restored, "holds").approve(hold.id)
     Each(restored, "inbox").retry(hold.id), Each(restored, "holds").approve(hold.id)
     assert [claim.uncertain for claim in Each(restored, "inbox").claim()] == [True]
+
+
+def test_of_two_copies_or_restores_into_one_database_one_wins(store, open_store, other_db, keyring, tmp_path):
+    Each(store, "outbox").enqueue(CHAT, "once")
+    ops.backup(store, file := tmp_path / "backup.db")
+    restoring = partial(ops.restore, file, tmp_path / "restored.db", keyring=keyring)
+    for attempt, dest in (partial(ops.copy, store, other_db), other_db), (restoring, tmp_path / "restored.db"):
+        assert len(winners(race(attempt, attempt))) == 1
+        with open_store(dest) as made:
+            assert drain(Each(made, "outbox")) == ["once"]

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 
 from persistence import AuditPolicy, Category, Default, PeerSession, Scope, VaultPolicy, errors, ops
@@ -131,3 +133,15 @@ def test_the_files_keep_no_trace(store, db):
     assert b"gone-chat" in file_bytes(db) or store.keyring.file_secret
     ops.erase(store, GONE)
     assert b"gone-chat" not in file_bytes(db)
+
+
+def test_an_erasure_waits_for_a_writer_and_takes_its_rows_too(store):
+    def write(uow):
+        uow.history.append(GONE, 1), uow.outbox.enqueue(GONE, 1)
+
+    store.run(write)
+    with ThreadPoolExecutor(1) as thread:
+        with store.unit_of_work() as uow:
+            write(uow)
+            assert not wait([erasure := thread.submit(ops.erase, store, GONE)], timeout=0.3).done
+        assert erasure.result() == {"gw_conversations": 1, "gw_history": 2, "gw_lanes": 1, "gw_messages": 2}
