@@ -144,6 +144,7 @@ class Reader(ForkAware):
             tx = unit.begin(read.deadline)
             tx.link.deadline = Deadline(read.deadline, partial(tx.context.database.limit, tx.link))
             try:
+                tx.link.guard(tx.link.deadline.keep)  # The first limit travels with the first statement.
                 result = plain_result(read.context.run(read.function, tx))
             finally:
                 tx.link.deadline = None

@@ -24,14 +24,16 @@ class Deadline:
         self._limit = limit
         self._allowed = inf
 
-    def keep(self) -> None:
-        """Call it before each statement."""
+    def keep(self) -> bool:
+        """Call it before each statement. Returns whether it has set a new limit."""
         left = self._at - monotonic()
         if left <= 0:
             raise late()
-        if self._allowed > left + _SLACK_SECONDS:
-            self._allowed = left
-            self._limit(left)
+        if self._allowed <= left + _SLACK_SECONDS:
+            return False
+        self._allowed = left
+        self._limit(left)
+        return True
 
     def forget_limit(self) -> None:
         """A rollback to a savepoint may have brought back an earlier one."""

@@ -67,6 +67,10 @@ class Link:
     def flush(self) -> None:
         """Wait for everything that was sent."""
 
+    def seems_alive(self) -> bool:
+        """Whether an idle connection can be relied on without a round trip."""
+        return False
+
     def guard(self, action: Callable[..., T], *args: Any) -> T:
         """Call the driver. If that fails, doom the transaction and raise one of our errors."""
         try:
@@ -82,8 +86,8 @@ class Link:
     def check(self) -> None:
         if failure := self.failure:
             raise type(failure)(f"This unit of work failed earlier and cannot go on. {failure}")
-        if self.deadline:
-            self.guard(self.deadline.keep)
+        if self.deadline and self.guard(self.deadline.keep):
+            self.guard(self.flush)  # The next statement may be the ORM's.
 
     def fail(self, error: Exception) -> PersistenceError:
         self.failure = error if isinstance(error, PersistenceError) else self.translate(error)

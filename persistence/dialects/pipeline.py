@@ -1,8 +1,10 @@
 """A psycopg connection driven through libpq's pipeline, so that several statements share a round trip."""
 
 import os
+from collections.abc import Callable
 from itertools import count
 from selectors import EVENT_READ, EVENT_WRITE, DefaultSelector
+from time import monotonic
 from typing import Any, NamedTuple, cast
 
 import psycopg
@@ -14,13 +16,15 @@ from sqlalchemy import ARRAY, Connection
 from sqlalchemy.dialects.postgresql.psycopg import PGDialect_psycopg
 from sqlalchemy.types import TypeEngine
 
-from persistence.dialects.link import Link, Plan, Row
+from persistence.dialects.link import Link, Plan, Row, T
 from persistence.errors import PersistenceError
 
 _STYLE = PGDialect_psycopg(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
 _TYPE_NAMES = {str: "text", int: "int8", bool: "bool", bytes: "bytea"}
 _BINARY = pq.Format.BINARY
 _SYNC, _ERROR = pq.ExecStatus.PIPELINE_SYNC, pq.ExecStatus.FATAL_ERROR
+# A connection that has been silent for longer may have been dropped on the way, without a word.
+_FRESH_SECONDS = 1
 
 
 class _Prepared(NamedTuple):
@@ -36,7 +40,7 @@ class _Prepared(NamedTuple):
 class PipelineLink(Link):
     """psycopg's own pipeline costs more in Python than the round trips that it saves."""
 
-    def __init__(self, connection: Connection, translate: Any) -> None:
+    def __init__(self, connection: Connection, translate: Any, readonly: bool) -> None:
         super().__init__(connection, translate)
         self.style, self.style_name = _STYLE, "libpq"
         self.driver = cast("psycopg.Connection[Any]", connection.connection.dbapi_connection)
@@ -49,7 +53,11 @@ class PipelineLink(Link):
         self._adapter = Transformer(self.driver)
         self._prepared: dict[Plan, _Prepared] = {}
         self._names = count()
+        self._readonly = readonly
         self._unanswered = 0
+        # Whether the last transaction ended with statements whose answers are yet to be read and ignored.
+        self._trailing = False
+        self._heard_at = 0.0
         # A pooler invents the process id, and may run each transaction in another session.
         self.owns_session = self.command("SELECT pg_backend_pid()") == [(self._pq.backend_pid,)]
 
@@ -82,8 +90,14 @@ class PipelineLink(Link):
         return _rows(self._adapter, self._exchange()[-1])
 
     def flush(self) -> None:
-        if self._unanswered:
+        if self._unanswered or self._trailing:
             self._exchange()
+
+    def seems_alive(self) -> bool:
+        if self.closed or monotonic() - self._heard_at > _FRESH_SECONDS:
+            return False
+        self._converse(self._skip_trailing)
+        return not self._selector.select(0)  # Only a server that hangs up speaks unasked.
 
     def _expect_result(self) -> None:
         if self.closed:
@@ -94,15 +108,16 @@ class PipelineLink(Link):
 
     def commit(self, *afterwards: str) -> None:
         self.send_command("COMMIT")
-        commit = self._unanswered
-        for sql in afterwards:
-            self.send_command(sql)
-        if self._exchange(checked=commit)[commit - 1].command_status != b"COMMIT":
+        if self._exchange(*afterwards)[-1].command_status != b"COMMIT":
             raise PersistenceError("A statement had failed, so nothing was written. Start a new unit of work.")
 
     def _rollback(self) -> None:
         self._discard_results()
-        if self.closed or self._pq.transaction_status != pq.TransactionStatus.IDLE:
+        if self.closed or self._trailing or self._pq.transaction_status == pq.TransactionStatus.IDLE:
+            return
+        if self._readonly:  # It holds no lock that anyone waits for.
+            self._converse(self._trail, "ROLLBACK")
+        else:
             self.command("ROLLBACK")
 
     def rollback_to(self, name: str) -> None:
@@ -111,7 +126,7 @@ class PipelineLink(Link):
 
     def _discard_results(self) -> None:
         if self._unanswered:
-            self._exchange(checked=0)
+            self._converse(self._answers)
 
     def _prepare(self, plan: Plan) -> _Prepared:
         oids = [self._oid(type_) for type_ in plan.types]
@@ -135,20 +150,47 @@ class PipelineLink(Link):
             return types[_TYPE_NAMES[type_.item_type.python_type]].array_oid
         return types[_TYPE_NAMES[type_.python_type]].oid
 
-    def _exchange(self, checked: int | None = None) -> list[PGresult]:
+    def _exchange(self, *trailing: str) -> list[PGresult]:
         """Wait for one result for each statement that was sent. Raises the first error."""
-        self._unanswered = 0
-        try:
-            self._pq.pipeline_sync()
-            results = self._results()
-            self._pq.exit_pipeline_mode()
-        except BaseException:
-            self.close()  # The protocol stands at an unknown place.
-            raise
-        for result in results[:checked]:
+        results = self._converse(self._answers, *trailing)
+        for result in results:
             if result.status == _ERROR:
                 raise self._error(result)
         return results
+
+    def _converse(self, step: Callable[..., T], *arguments: str) -> T:
+        try:
+            return step(*arguments)
+        except BaseException:
+            self.close()  # The protocol stands at an unknown place.
+            raise
+
+    def _answers(self, *trailing: str) -> list[PGresult]:
+        self._unanswered = 0
+        self._pq.pipeline_sync()
+        self._skip_trailing()
+        if trailing:
+            self._trail(*trailing)
+        results = self._results()
+        if any(result.status == _ERROR for result in results):  # The transaction may still be open.
+            self._skip_trailing()
+        if not self._trailing:
+            self._pq.exit_pipeline_mode()
+        self._heard_at = monotonic()
+        return results
+
+    def _trail(self, *statements: str) -> None:
+        """Send statements that nobody waits for."""
+        self._pq.enter_pipeline_mode()
+        for sql in statements:
+            self._pq.send_query_params(sql.encode(), None)
+        self._pq.pipeline_sync()
+        self._trailing = True
+
+    def _skip_trailing(self) -> None:
+        if self._trailing:
+            self._results()
+            self._trailing = False
 
     def _error(self, result: PGresult) -> Exception:
         lost = self._pq.status == pq.ConnStatus.BAD

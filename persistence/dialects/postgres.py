@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from importlib.util import find_spec
 from threading import Event
+from time import monotonic
 from typing import Any
 
 from sqlalchemy import (
@@ -164,7 +165,7 @@ class Postgres(Database):
 
     @staticmethod
     def limit(link: Link, seconds: float) -> None:
-        link.command(f"SET LOCAL statement_timeout = {int(seconds * 1000) + 1}")
+        link.send_command(f"SET LOCAL statement_timeout = {int(seconds * 1000) + 1}")
 
     @staticmethod
     def announce(link: Link, topics: Collection[str]) -> None:
@@ -175,7 +176,7 @@ class Postgres(Database):
         if connection.dialect.driver == "psycopg":
             from persistence.dialects.pipeline import PipelineLink
 
-            link: Link = PipelineLink(connection, self.translate)
+            link: Link = PipelineLink(connection, self.translate, readonly)
         else:
             link = Link(connection, self.translate)
         [(encoding,)] = link.command("SHOW server_encoding")
@@ -200,8 +201,10 @@ class Postgres(Database):
         self._begin(link, "READ COMMITTED")
 
     def begin_read(self, link: Link) -> None:
+        in_doubt = not link.seems_alive()
         self._begin(link, "REPEATABLE READ, READ ONLY")
-        link.flush()  # So that a connection which died while idle is found out before the unit starts.
+        if in_doubt:  # A connection that died while idle must be found out before the unit starts.
+            link.flush()
 
     def hand_to_orm(self, link: Link) -> None:
         for name in _PLANNER:
@@ -227,7 +230,8 @@ class Postgres(Database):
 
     def _begin_upgrade(self, link: Link, deadline: float) -> None:
         link.command("BEGIN ISOLATION LEVEL READ COMMITTED")
-        link.command(f"SELECT set_config('lock_timeout', '10min', true), {_durable(local=True)}")
+        wait = round(deadline - monotonic())
+        link.command(f"SELECT set_config('lock_timeout', '{wait}s', true), {_durable(local=True)}")
         self.lock(link, "upgrade")
 
     def adopt(self, link: Link) -> Callable[[], object]:

@@ -143,7 +143,11 @@ def _store(lanes: Lanes, consumer: str, drafts: Sequence[Draft], common: Terms) 
         elif (key := (one.key, key_space(queue, consumer, one.lane, common.sender))) not in keys:
             keys.add(key)
             rows.append(row + key)
-    inserted = lanes.tx.change_each(_insert_unless_repeated if keys else _insert, rows, *common, queue, consumer)
+    inserted = len(rows)
+    if keys:
+        inserted = lanes.tx.change_each(_insert_unless_repeated, rows, *common, queue, consumer)
+    else:
+        lanes.tx.send_each(_insert, rows, *common, queue, consumer)
     if inserted and common.state != "held":
         lanes.wake(consumer)
     if inserted == len(drafts):

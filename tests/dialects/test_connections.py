@@ -12,8 +12,9 @@ import pytest
 from sqlalchemy import make_url, text
 
 from persistence import Store, Worker, errors
+from persistence.dialects import deadline, pipeline
 from tests import cluster
-from tests.helpers import CHAT, MOMENT, Each, drain, only_postgres, race, run_python, until, wait_until
+from tests.helpers import CHAT, MOMENT, Each, drain, elsewhere, only_postgres, race, run_python, until, wait_until
 
 
 def test_a_forked_child_has_its_own_connections_and_outlives_its_parents(db, keyring, open_store):
@@ -89,6 +90,47 @@ def test_connections_lost_while_idle_are_replaced(store, raw):
     disconnect(raw)
     with store.read() as uow:
         assert (uow.state.counter("n"), state.next("n")) == (4, 5)
+
+
+@only_postgres
+def test_a_reader_that_was_lost_a_moment_ago_is_replaced(store, raw):
+    for _ in range(3):
+        with store.read() as uow:
+            assert uow.state.counter("n") == 0
+        disconnect(raw)
+
+
+@only_postgres
+async def test_a_read_waits_for_the_server_once_and_an_enqueue_twice(open_store, monkeypatch):
+    store, waits, answers = open_store(clock=None), [], pipeline.PipelineLink._answers
+
+    async def count_waits():
+        waits.clear()
+        await store.aread(lambda uow: uow.state.get("k"))
+        reading = len(waits)
+        store.run(lambda uow: uow.outbox.enqueue(CHAT, "hello"))
+        return reading, len(waits) - reading
+
+    monkeypatch.setattr(pipeline.PipelineLink, "_answers", lambda *call: waits.append(call) or answers(*call))
+    monkeypatch.setattr(pipeline, "_FRESH_SECONDS", 600)
+    monkeypatch.setattr(deadline, "_SLACK_SECONDS", 600)
+    await count_waits()  # Connects and prepares.
+    assert await count_waits() == (1, 2)
+    monkeypatch.setattr(pipeline, "_FRESH_SECONDS", 0)
+    assert await count_waits() == (2, 2)
+
+
+@only_postgres
+def test_no_transaction_stays_open_after_a_read_or_a_refused_commit(open_store, store, raw):
+    impatient = open_store(busy_timeout=MOMENT)
+    Each(impatient, "outbox").enqueue(CHAT, "first")
+    with store.unit_of_work() as uow, pytest.raises(errors.StoreBusy):
+        uow.outbox.pause(CHAT)
+        elsewhere(lambda: Each(impatient, "outbox").enqueue(CHAT, "refused"))
+    with impatient.read() as uow:
+        assert uow.outbox.lane(CHAT).depth == 1
+    unfinished = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND state LIKE 'idle in%'"
+    wait_until(lambda: not raw(unfinished))
 
 
 @only_postgres
