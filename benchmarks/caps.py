@@ -33,7 +33,7 @@ LOGS = {
         "dedup",
         lambda uow, n: uow.dedup.first_seen(n, _DAY),
         50_000,
-        {"dedup": DedupPolicy(caps={"default": 50_000})},
+        {"dedup": DedupPolicy(max_keys={"default": 50_000})},
     ),
     "events": Log(
         "events", lambda uow, n: uow.events.append("t", PAYLOAD), 50_000, {"events": EventPolicy(max_events=50_000)}

@@ -1,5 +1,8 @@
 """The subjects above messaging. They are loaded on first use, since their models are slow to build."""
 
+# Here and not in the settings, since it must also hold where the package is installed.
+# mypy: implicit-reexport
+
 from persistence.audit.audit import Audit, audit_rules
 from persistence.audit.records import AuditEntry, AuditGap, LogPage, TranscriptEntry
 from persistence.audit.transcript import Transcript, transcript_rules
@@ -21,7 +24,7 @@ from persistence.groups.hops import Hops
 from persistence.groups.members import Members
 from persistence.groups.records import (
     Commitment,
-    Dropped,
+    DroppedCommitments,
     FloorWrite,
     Group,
     GroupSettings,
@@ -30,10 +33,10 @@ from persistence.groups.records import (
     Member,
     MemberChanges,
     NewMember,
+    PeerWarnings,
     Requester,
     TaskGrant,
     TaskProgress,
-    Warnings,
 )
 from persistence.groups.retention import group_rules
 from persistence.groups.tasks import Tasks
@@ -66,7 +69,7 @@ from persistence.routing.schedules.recurrence import Daily, Every, Once, Weekly
 from persistence.routing.schedules.runs import Runs
 from persistence.routing.schedules.scheduler import RETENTION as RUN_RETENTION
 from persistence.routing.side_topics import SideTopics
-from persistence.routing.values import Anchor, Default, Feedback, SceneSettings, TurnSettings
+from persistence.routing.values import Anchor, BindingDefaults, Feedback, SceneSettings, TurnSettings
 from persistence.turns.decision import decide
 from persistence.turns.journal import Turns
 from persistence.turns.providers import Providers
@@ -81,7 +84,7 @@ from persistence.turns.records import (
     Reconciled,
     RuntimeLease,
     Source,
-    Turn,
+    TurnDecision,
 )
 from persistence.turns.retention import RETENTION as TURN_RETENTION
 from persistence.turns.runtimes import Runtimes

@@ -39,7 +39,7 @@ def _trust_records(uow):
     return [
         *(settings, uow.groups.mark_out_of_sync(group, PRIVATE), uow.members.set_card(group, member, PRIVATE)),
         *(uow.comparisons.answered(group, 0), uow.floor.writes(group), uow.audit.read(), uow.transcript.read()),
-        *(uow.peers.carried("p"), uow.peers.carried("p")[0].value, uow.welcomes.get("w"), uow.documents.load("d")),
+        *(uow.peers.carried("p"), uow.peers.carried("p")[0].value, uow.welcomes.find("w"), uow.documents.load("d")),
         *(door, uow.listings.stage(*place, PRIVATE, sequence=2), SentKnockFactory(uow=uow, secret=PRIVATE)),
         JoinRequestFactory(uow=uow, invite__secret=PRIVATE, body=PRIVATE),
         KnockFactory(uow=uow, door=door, body=PRIVATE, name=PRIVATE, note=PRIVATE, secret=PRIVATE),

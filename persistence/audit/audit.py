@@ -66,7 +66,9 @@ class Audit:
         where = [] if group is None else [GapRow.group_id == encode_lane(group, "group")]
         LOG.catch_up(self._tx)
         order = ["group_id", "sender", "decision"]
-        return GAPS.page(self._tx, where, order, limit, cursor, lambda row: AuditGap.of(row, **fields.whose(row)))
+        return GAPS.page(
+            self._tx, where, order, limit, cursor, lambda row: AuditGap._from_row(row, **fields.whose(row))
+        )
 
     def _pool(self, facts: AuditFacts, in_group: bool) -> str:
         chosen = choice(self._policy.classifier(facts), "The classifier's result", AuditClass)
@@ -79,7 +81,7 @@ class Audit:
 
     def _entry(self, row: AuditRow) -> AuditEntry:
         opened = fields.opened(self._tx, AUDIT, row, "reason")
-        return AuditEntry.of(row, audit_class=row.pool.partition(" ")[0], **opened)
+        return AuditEntry._from_row(row, audit_class=row.pool.partition(" ")[0], **opened)
 
 
 def _caps(policy: AuditPolicy, pool: str) -> list[Cap]:

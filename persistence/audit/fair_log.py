@@ -121,7 +121,7 @@ class FairLog(Generic[L]):
             found = self._rows.fetch(tx, self._read, *page)
         else:
             found = self._rows.fetch(tx, self._read_group, *page, encode_lane(group, "group"))
-        return LogPage(items=list(map(item, found)), cursor=(found and found[-1].seq) or after)
+        return LogPage(items=list(map(item, found)), next_after=(found and found[-1].seq) or after)
 
     def settle(self, tx: Transaction, caps_of: Callable[[str], list[Cap]]) -> list[Old]:
         """Number and count the new rows, and apply the caps of their pools in turn. Returns what was removed."""

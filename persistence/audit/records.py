@@ -14,10 +14,10 @@ T = TypeVar("T")
 
 
 class LogPage(Record, Generic[T]):
-    """Read on with `after=cursor`."""
+    """Read on with `after=next_after`."""
 
     items: list[T]
-    cursor: int
+    next_after: int
 
 
 class Logged(RowRecord):

@@ -44,7 +44,7 @@ class Transcript:
         return LOG.read(self._tx, group, after, limit, self._entry)
 
     def _entry(self, row: TranscriptRow) -> TranscriptEntry:
-        return TranscriptEntry.of(row, **fields.opened(self._tx, TRANSCRIPT, row, "content"))
+        return TranscriptEntry._from_row(row, **fields.opened(self._tx, TRANSCRIPT, row, "content"))
 
 
 def _settle(policy: TranscriptPolicy, tx: Transaction) -> None:

@@ -87,7 +87,7 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True, hide_input_in_errors=True)
 
     @classmethod
-    def trusted(cls, fields: dict[str, Any]) -> Self:
+    def _trusted(cls, fields: dict[str, Any]) -> Self:
         """A record from all of its fields, unchecked. For the paths that every message takes."""
         record = object.__new__(cls)
         _set(record, "__dict__", fields)

@@ -13,7 +13,7 @@ Convert = Callable[[Any], Any] | None
 
 class RowRecord(Record):
     @classmethod
-    def of(cls, row: object, **given: Any) -> Self:
+    def _from_row(cls, row: object, **given: Any) -> Self:
         """Each field that is not given comes from the column of its name."""
         fields = {}
         for name, convert in _conversions(cls):
@@ -22,7 +22,7 @@ class RowRecord(Record):
             else:
                 value = getattr(row, name)
                 fields[name] = convert(value) if convert else value
-        return cls.trusted(fields)
+        return cls._trusted(fields)
 
 
 @cache

@@ -81,7 +81,7 @@ def decode_key(name: str) -> Scope | str | tuple[Scope | str, ...]:
 def decode_lane(name: str) -> Scope | str:
     if name[0] == "=":
         return name[1:]
-    return Scope.trusted(dict(zip_longest(_PARTS, split_parts(name[1:]))))
+    return Scope._trusted(dict(zip_longest(_PARTS, split_parts(name[1:]))))
 
 
 def decode_scope(name: str) -> Scope:

@@ -9,14 +9,14 @@ from persistence.core.inputs import LARGEST_NUMBER, Id, identifier, number, opti
 from persistence.core.paging import Page
 from persistence.core.statements import Statement
 from persistence.errors import Conflict
-from persistence.groups.records import Commitment, Dropped, Warnings
+from persistence.groups.records import Commitment, DroppedCommitments, PeerWarnings
 from persistence.groups.tables import ANSWERS, COMMITMENTS, GROUPS, AnswerRow, CommitmentRow, known_group, lock_group
 from persistence.messaging.lanes import Lanes
 from persistence.messaging.withdrawal import lock_lanes, withdraw
 from persistence.vault.policies import Category
 from persistence.vault.shelf import Shelf
 
-_WARNINGS = Category("gw.warnings", Warnings)
+_WARNINGS = Category("gw.warnings", PeerWarnings)
 _COMMITTERS = 16
 
 
@@ -40,7 +40,7 @@ class Comparisons:
             where.append(AnswerRow.peer == identifier(peer, "peer"))
 
         def record(row: AnswerRow) -> Commitment:
-            return Commitment.of(row, answer=ANSWERS.try_open(tx, row, "answer"))
+            return Commitment._from_row(row, answer=ANSWERS.try_open(tx, row, "answer"))
 
         return ANSWERS.page(tx, where, ["peer", "commitment_id"], limit, cursor, record)
 
@@ -57,33 +57,33 @@ class Comparisons:
         COMMITMENTS.delete(self._tx, **key)
         return secret
 
-    def drop_unrevealed(self) -> Dropped:
+    def drop_unrevealed(self) -> DroppedCommitments:
         """At startup, before any claim: drop every own commitment, and cancel its message."""
         tx = self._tx
         groups = [name for (name,) in sorted(tx.rows(_committed_groups)) if GROUPS.find(tx, "exclusive", id=name)]
         return self._drop([row for name in groups for row in COMMITMENTS.all(tx, group_id=name)])
 
-    def forget(self, group: Id, *, before_epoch: int) -> Dropped:
+    def forget(self, group: Id, *, before_epoch: int) -> DroppedCommitments:
         """Remove the commitments of older epochs, answered and own."""
         return self._forget(group, number(before_epoch, "before_epoch", least=0))
 
-    def clear(self, group: Id) -> Dropped:
+    def clear(self, group: Id) -> DroppedCommitments:
         """Remove those of all epochs, and the warnings."""
         self._warnings.clear(lock_group(self._tx, group).id)
         return self._forget(group, LARGEST_NUMBER + 1)
 
-    def warn(self, group: Id, peer: Id, committer: Id) -> Warnings:
+    def warn(self, group: Id, peer: Id, committer: Id) -> PeerWarnings:
         """Count a warning about a peer, and note whose commit caused it."""
         name = identifier(committer, "committer")
 
-        def counted(old: Warnings | None) -> Warnings:
-            old = old or Warnings()
-            return Warnings(count=old.count + 1, committers=(*old.committers, name)[-_COMMITTERS:])
+        def counted(old: PeerWarnings | None) -> PeerWarnings:
+            old = old or PeerWarnings()
+            return PeerWarnings(count=old.count + 1, committers=(*old.committers, name)[-_COMMITTERS:])
 
         return self._warnings.merge((lock_group(self._tx, group).id, identifier(peer, "peer")), counted)
 
-    def warnings(self, group: Id, peer: Id) -> Warnings:
-        return self._warnings.get((identifier(group, "group"), identifier(peer, "peer"))) or Warnings()
+    def warnings(self, group: Id, peer: Id) -> PeerWarnings:
+        return self._warnings.get((identifier(group, "group"), identifier(peer, "peer"))) or PeerWarnings()
 
     def reset_warnings(self, group: Id, peer: Id) -> None:
         self._warnings.delete((lock_group(self._tx, group).id, identifier(peer, "peer")))
@@ -92,18 +92,18 @@ class Comparisons:
         key = {"epoch": number(epoch, "epoch", least=0), "peer": identifier(peer, "peer")}
         return {"group_id": lock_group(self._tx, group).id, **key}
 
-    def _forget(self, group: Id, before_epoch: int) -> Dropped:
+    def _forget(self, group: Id, before_epoch: int) -> DroppedCommitments:
         tx, name = self._tx, lock_group(self._tx, group).id
         ANSWERS.delete_below(tx, "epoch", before_epoch, group_id=name)
         return self._drop([row for row in COMMITMENTS.all(tx, group_id=name) if row.epoch < before_epoch])
 
-    def _drop(self, rows: list[CommitmentRow]) -> Dropped:
+    def _drop(self, rows: list[CommitmentRow]) -> DroppedCommitments:
         for row in rows:
             COMMITMENTS.delete(self._tx, group_id=row.group_id, epoch=row.epoch, peer=row.peer)
         messages = [row.message_id for row in rows if row.message_id is not None]
         lock_lanes(self._outbox, messages, wait=True)
         in_flight = [one for one in messages if "leased" in withdraw(self._outbox, one)]
-        return Dropped(commitments=len(rows), in_flight=in_flight)
+        return DroppedCommitments(commitments=len(rows), in_flight=in_flight)
 
 
 @Statement

@@ -40,4 +40,4 @@ class Floor:
         FLOOR_WRITES.delete_below(self._tx, "epoch", first, group_id=lock_group(self._tx, group).id)
 
     def _record(self, row: FloorWriteRow) -> FloorWrite:
-        return FloorWrite.of(row, value=FLOOR_WRITES.try_open(self._tx, row, "value"))
+        return FloorWrite._from_row(row, value=FLOOR_WRITES.try_open(self._tx, row, "value"))

@@ -138,7 +138,7 @@ class Groups:
         tx, settings = self._tx, None
         if (stored := GROUPS.try_open(tx, row, "settings")) is not None:
             settings = GroupSettings(**stored)
-        return Group.of(
+        return Group._from_row(
             row,
             settings=settings,
             out_of_sync=row.out_of_sync_reason is not None,

@@ -129,7 +129,7 @@ class Holds:
             where.append(HoldRow.group_id == identifier(group, "group"))
         return HOLDS.page(self._tx, where, ["seq"], limit, cursor, self._record, oldest_first=True)
 
-    def grant(self, group: Id, sender: Id, task: Id) -> TaskGrant | None:
+    def find_grant(self, group: Id, sender: Id, task: Id) -> TaskGrant | None:
         row = GRANTS.find(self._tx, **_task(identifier(group, "group"), sender, task))
         return None if row is None else _grant(row)
 
@@ -263,7 +263,7 @@ class Holds:
     def _record(self, row: HoldRow) -> Hold:
         state = shown_state(row, self._tx.now(), "expired")
         preview = HOLDS.try_open(self._tx, row, "preview") if state == "pending" else None
-        return Hold.of(row, group=row.group_id, state=state, preview=preview)
+        return Hold._from_row(row, group=row.group_id, state=state, preview=preview)
 
 
 def _release(queue: Queue, message_id: str) -> bool:
@@ -281,7 +281,7 @@ def _task(group: str, sender: Id, task: Id) -> dict[str, str]:
 
 
 def _grant(row: GrantRow) -> TaskGrant:
-    return TaskGrant.of(row, group=row.group_id)
+    return TaskGrant._from_row(row, group=row.group_id)
 
 
 @Statement

@@ -28,4 +28,4 @@ class Hops:
 
 
 def shelf(tx: Transaction, policy: GroupPolicy) -> Shelf[Hop]:
-    return Shelf(tx, Category("gw.hops", Hop, lifetime=policy.hop_ttl))
+    return Shelf(tx, Category("gw.hops", Hop, ttl=policy.hop_ttl))

@@ -78,7 +78,7 @@ class Members:
 
     def _record(self, row: MemberRow) -> Member:
         opened = {name: MEMBERS.try_open(self._tx, row, name) for name in ("display_name", "card")}
-        return Member.of(row, instances=tuple(split_parts(row.instances)), **opened)
+        return Member._from_row(row, instances=tuple(split_parts(row.instances)), **opened)
 
 
 @Statement

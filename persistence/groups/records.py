@@ -76,14 +76,14 @@ class Commitment(RowRecord):
     answer: Opaque
 
 
-class Dropped(Record):
+class DroppedCommitments(Record):
     """`in_flight` names the messages that a worker had claimed, and that may still go out."""
 
     commitments: int
     in_flight: list[str]
 
 
-class Warnings(Value):
+class PeerWarnings(Value):
     """`committers` are the last 16, oldest first."""
 
     count: Tally = 0

@@ -112,7 +112,7 @@ class Tasks:
 
     def requester(self, agent: Id, task: Id) -> Requester | None:
         row = AGENT_TASKS.find(self._tx, task=identifier(task, "task"), agent=identifier(agent, "agent"))
-        return None if row is None else Requester.of(row, group=row.group_id)
+        return None if row is None else Requester._from_row(row, group=row.group_id)
 
     def _lock(self, group: Id, request_id: Id) -> tuple[str, str]:
         return lock_group(self._tx, group).id, identifier(request_id, "request_id")
@@ -125,7 +125,7 @@ def clear(tx: Transaction, policy: GroupPolicy, group: str) -> None:
 
 
 def _shelves(tx: Transaction, policy: GroupPolicy) -> list[Shelf[TaskProgress]]:
-    return [Shelf(tx, Category(name, TaskProgress, lifetime=policy.task_ttl)) for name in ("gw.asked", "gw.accepted")]
+    return [Shelf(tx, Category(name, TaskProgress, ttl=policy.task_ttl)) for name in ("gw.asked", "gw.accepted")]
 
 
 def _party(group: Id, request_id: Id, party: Id) -> tuple[str, ...]:

@@ -50,7 +50,7 @@ def entries(tx: Transaction, name: str, rows: Iterable[Row]) -> list[HistoryEntr
             "delivery": delivery,
             "unreadable": unreadable,
         }
-        found.append(HistoryEntry.trusted(fields))
+        found.append(HistoryEntry._trusted(fields))
     return found
 
 

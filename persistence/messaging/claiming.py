@@ -190,7 +190,7 @@ class Claiming:
                 "place": Place(lane.id, message.seq, next_seq, message.size, self.lease, lane.name),
                 "cancelled": False,
             }
-            claims.append(Claim.trusted(fields))
+            claims.append(Claim._trusted(fields))
             next_seq = message.seq
         return claims[::-1]
 

@@ -70,14 +70,17 @@ class Dedup:
             sealed = tx.seal(data, _VALUE.at(space, digest))
         now = tx.now()
         seq = tx.value(_upsert, digest, space, now + duration(ttl, "ttl"), sealed, now, overwrite)
-        if seq is not None and (cap := self._policy.caps.get(space)) and trim_is_due(cap, seq):
+        if seq is not None and (cap := self._policy.max_keys.get(space)) and trim_is_due(cap, seq):
             _trim(space, cap, tx, LARGEST_NUMBER)
         return seq is not None
 
 
 def dedup_rules(policy: DedupPolicy) -> list[Rule]:
     expired = timed_rule("dedup.expired", _delete_expired)
-    return [expired, *(Rule(f"dedup.capped.{space}", partial(_trim, space, cap)) for space, cap in policy.caps.items())]
+    return [
+        expired,
+        *(Rule(f"dedup.capped.{space}", partial(_trim, space, cap)) for space, cap in policy.max_keys.items()),
+    ]
 
 
 def _trim(namespace: str, cap: int, tx: Transaction, limit: int) -> int:

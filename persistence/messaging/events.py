@@ -58,8 +58,8 @@ class Events:
         for row in self._tx.rows(_read_all if view == "human" else _read_for_agent, position, count):
             items.append(self._event(row, missed=row[0] - position - 1))
             position = row[0]
-        cursor = position if len(items) == count else max(position, last)
-        return EventPage(items=items, cursor=cursor, missed=cursor - after - len(items))
+        next_after = position if len(items) == count else max(position, last)
+        return EventPage(items=items, next_after=next_after, missed=next_after - after - len(items))
 
     def hide(self, group: LaneName) -> None:
         """Keep the group's further events from the agent until it is revealed."""
@@ -102,7 +102,7 @@ class Events:
             rows = self._tx.rows(_lacking, *page)
         else:
             rows = self._tx.rows(_lacking_in_group, *page, encode_lane(group, "group"))
-        return EventPage(items=[self._event(row) for row in rows], cursor=rows[-1][0] if rows else after)
+        return EventPage(items=[self._event(row) for row in rows], next_after=rows[-1][0] if rows else after)
 
     def ack(self, consumer: Id, events: Iterable[Event]) -> None:
         """The consumer has these events. They may come from either view."""

@@ -16,7 +16,7 @@ from persistence.messaging import leases, lookup
 from persistence.messaging.intake import Options, draft, find_keys, put, terms
 from persistence.messaging.lanes import PENDING, select_lanes
 from persistence.messaging.queue import Queue
-from persistence.messaging.records import DEFAULT_CONSUMER, Addressed, Receipt, Removal, Unacknowledged
+from persistence.messaging.records import DEFAULT_CONSUMER, Addressed, ConsumerRemoval, Receipt, Unacknowledged
 from persistence.messaging.tables import LaneRow, MessageRow, UnacknowledgedRow, key_space
 
 
@@ -65,7 +65,7 @@ class Inbox(Queue):
             raise self._unknown()
         return [copy.consumer for copy in copies if copy.state == "acked"]
 
-    def remove_consumer(self, consumer: Id) -> Removal:
+    def remove_consumer(self, consumer: Id) -> ConsumerRemoval:
         """Drop a consumer's pending copies, except those that no other consumer has taken or still awaits."""
         lanes, name = self._lanes, identifier(consumer, "consumer")
         # Two removals at once would each count on the other's copy.
@@ -82,7 +82,7 @@ class Inbox(Queue):
                     lanes.close(lane, message, "dropped", now)
             lanes.save([lane])
             dropped, kept = dropped + len(spare), kept + len(pending) - len(spare)
-        return Removal(dropped=dropped, kept=kept)
+        return ConsumerRemoval(dropped=dropped, kept=kept)
 
     def mark_unacknowledged(self, message_id: Id) -> None:
         """Note that the platform has not been told of this message yet."""
@@ -97,7 +97,7 @@ class Inbox(Queue):
         ]
 
     def addressed(
-        self, cursor: str | None = None, limit: int = 100, *, context: int = 10, consumer: Id = DEFAULT_CONSUMER
+        self, *, context: int = 10, consumer: Id = DEFAULT_CONSUMER, limit: int = 100, cursor: str | None = None
     ) -> "Page[Addressed]":
         """The queued messages that were received as addressed, each with up to `context` before it."""
         name, count = identifier(consumer, "consumer"), number(context, "context", least=0)

@@ -175,7 +175,7 @@ def _make_room(tx: Transaction, queue: str, consumer: str, drafts: Sequence[Draf
 
 
 def _receipt(message_id: str, created: bool, state: str) -> Receipt:
-    return Receipt.trusted({"id": message_id, "created": created, "state": state})
+    return Receipt._trusted({"id": message_id, "created": created, "state": state})
 
 
 def _undo_repeats(

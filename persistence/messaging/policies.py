@@ -53,4 +53,4 @@ class EventPolicy(Value):
 
 
 class DedupPolicy(Value):
-    caps: dict[IdField, Count] = Field(default_factory=dict)
+    max_keys: dict[IdField, Count] = Field(default_factory=dict)

@@ -166,24 +166,24 @@ class Queue:
         return lookup.by_key(self._lanes, *names, identifier(key, "key"))
 
     def dead_letters(
-        self, cursor: str | None = None, limit: int = 100, *, lane: LaneName | None = None, consumer: Id | None = None
+        self, *, lane: LaneName | None = None, consumer: Id | None = None, limit: int = 100, cursor: str | None = None
     ) -> "Page[Message]":
         return self._set_aside("dead", cursor, limit, lane, consumer)
 
     def held(
-        self, cursor: str | None = None, limit: int = 100, *, lane: LaneName | None = None, consumer: Id | None = None
+        self, *, lane: LaneName | None = None, consumer: Id | None = None, limit: int = 100, cursor: str | None = None
     ) -> "Page[Message]":
         return self._set_aside("held", cursor, limit, lane, consumer)
 
     def scheduled(
-        self, cursor: str | None = None, limit: int = 100, *, lane: LaneName | None = None, consumer: Id | None = None
+        self, *, lane: LaneName | None = None, consumer: Id | None = None, limit: int = 100, cursor: str | None = None
     ) -> "Page[Message]":
         return self._set_aside("scheduled", cursor, limit, lane, consumer)
 
     def lane(self, lane: LaneName, *, consumer: Id = DEFAULT_CONSUMER) -> LaneStatus:
         return lookup.lane_status(self._lanes, identifier(consumer, "consumer"), encode_lane(lane))
 
-    def lanes(self, cursor: str | None = None, limit: int = 100, *, consumer: Id | None = None) -> "Page[LaneStatus]":
+    def lanes(self, *, consumer: Id | None = None, limit: int = 100, cursor: str | None = None) -> "Page[LaneStatus]":
         """The lanes that hold a message or are paused."""
         return lookup.busy_lanes(self._lanes, optional_identifier(consumer, "consumer"), cursor, limit)
 

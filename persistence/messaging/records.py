@@ -92,7 +92,7 @@ class Unacknowledged(InLane):
     sender: str | None
 
 
-class Removal(Record):
+class ConsumerRemoval(Record):
     """What became of a removed consumer's pending copies."""
 
     dropped: int
@@ -124,7 +124,7 @@ class QueueStatus(Record):
     oldest_age: timedelta | None
 
 
-class Entry(Record):
+class StateEntry(Record):
     key: Any
     value: Any = Field(repr=False)
     revision: int
@@ -145,8 +145,8 @@ class Event(Record):
 
 
 class EventPage(Record):
-    """Read on with `after=cursor`. `missed` counts the events in this stretch that were removed."""
+    """Read on with `after=next_after`. `missed` counts the events in this stretch that were removed."""
 
     items: list[Event]
-    cursor: int
+    next_after: int
     missed: int = 0

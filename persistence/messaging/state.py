@@ -17,7 +17,7 @@ from persistence.core.tables import Seal
 from persistence.core.transaction import Transaction
 from persistence.dialects.base import Database
 from persistence.errors import Unreadable
-from persistence.messaging.records import Entry
+from persistence.messaging.records import StateEntry
 from persistence.messaging.tables import StateRow
 
 _VALUE = Seal(StateRow.value)
@@ -34,12 +34,12 @@ class State:
         entry = self.entry(key)
         return default if entry is None else entry.value
 
-    def entry(self, key: KeyName) -> Entry | None:
+    def entry(self, key: KeyName) -> StateEntry | None:
         """The value with its revision, for a later `set` or `delete` that must not overwrite another's."""
         name = encode_key(key)
         for revision, sealed in self._tx.rows(_get, name):
             if sealed is not None:
-                return Entry(key=key, value=self._tx.open_value(sealed, _VALUE.at(name)), revision=revision)
+                return StateEntry(key=key, value=self._tx.open_value(sealed, _VALUE.at(name)), revision=revision)
         return None
 
     def set(self, key: KeyName, value: object, *, expected_revision: int | None = None) -> int:

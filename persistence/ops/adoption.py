@@ -49,7 +49,7 @@ class AdoptionReport(Record):
     left: list[Left]
 
     @property
-    def done(self) -> bool:
+    def finished(self) -> bool:
         """Whether the pass had no error. If so, further calls do nothing."""
         return all(one.why in _HARMLESS for one in self.left)
 
@@ -80,7 +80,7 @@ def adopt(store: Store, old: OldStore, *, name: Id = "default") -> AdoptionRepor
             except Exception as error:
                 left.append(_failed(record.category, record.id, "remove_failed", error))
     report = AdoptionReport(adopted=adopted, left=left)
-    if report.done:
+    if report.finished:
         with store.unit_of_work() as uow:
             uow.state.set((_NAMESPACE, source), True)
             uow.dedup.clear(namespace=_receipts(source))

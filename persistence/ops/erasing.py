@@ -195,7 +195,7 @@ class _Eraser:
     def _is_about(self, event: Any) -> bool:
         match _EVENTS.try_open(self._tx, event, "data"):
             case {"lane": {"app": app, "chat": chat, "kind": kind, "topic": topic}}:
-                return self._covers(Scope.trusted({"app": app, "chat": chat, "kind": kind, "topic": topic}))
+                return self._covers(Scope._trusted({"app": app, "chat": chat, "kind": kind, "topic": topic}))
             case {"source": {"app": self._scope.app, "chat": self._scope.chat}, "attempt": attempt}:
                 # It names no topic. Its attempt is gone by now, unless that is of a topic which stays.
                 return ATTEMPTS.find(self._tx, id=attempt) is None

@@ -49,8 +49,8 @@ def _binding(
     activated_at: int | None,
 ) -> Binding:
     created = to_datetime(created_at)
-    anchor = None if anchor_at is None else Anchor.trusted({"message": anchor_message, "time": to_datetime(anchor_at)})
-    return Binding.trusted(
+    anchor = None if anchor_at is None else Anchor._trusted({"message": anchor_message, "at": to_datetime(anchor_at)})
+    return Binding._trusted(
         {
             "id": id,
             "scope": scope,

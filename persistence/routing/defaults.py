@@ -16,7 +16,7 @@ from persistence.errors import Conflict, InvalidInput, LimitExceeded
 from persistence.routing.guards import changeable_project
 from persistence.routing.records import DefaultRule, NameRules
 from persistence.routing.tables import DEFAULTS, DefaultRow
-from persistence.routing.values import Default, feedback_columns, feedback_of, settings_columns, settings_of
+from persistence.routing.values import BindingDefaults, feedback_columns, feedback_of, settings_columns, settings_of
 
 _MOST_NAME_RULES = 200
 # The revision of each app's order. Whoever changes the order holds its lock.
@@ -40,7 +40,7 @@ class Defaults:
                     return self._record(row)
         return None
 
-    def add_for_chat(self, app: Id, chat: Id, default: Default) -> DefaultRule:
+    def add_for_chat(self, app: Id, chat: Id, default: BindingDefaults) -> DefaultRule:
         key = {"app": identifier(app, "app"), "chat": identifier(chat, "chat")}
         row = DEFAULTS.try_insert(
             self._tx, id=self._tx.context.random_id(), **key, **self._columns(default), revision=1
@@ -49,7 +49,7 @@ class Defaults:
             raise Conflict(f"The chat {key['chat']!r} has a rule already. Update that one.")
         return self._record(row)
 
-    def add_for_names(self, app: Id, name_contains: str, default: Default) -> DefaultRule:
+    def add_for_names(self, app: Id, name_contains: str, default: BindingDefaults) -> DefaultRule:
         """It goes last."""
         tx, key, text = self._tx, identifier(app, "app"), words(name_contains, "name_contains")
         columns = self._columns(default)
@@ -65,7 +65,7 @@ class Defaults:
         return self._record(row)
 
     def update(
-        self, rule_id: Id, default: Default, *, name_contains: str | None = None, expected_revision: int
+        self, rule_id: Id, default: BindingDefaults, *, name_contains: str | None = None, expected_revision: int
     ) -> DefaultRule:
         values = self._columns(default)
         row = self._lock(rule_id, expected_revision)
@@ -124,16 +124,18 @@ class Defaults:
         check_revision("The rule", required(expected), row.revision)
         return row
 
-    def _columns(self, default: Default) -> dict[str, Any]:
-        default = checked(default, Default, "default")
+    def _columns(self, default: BindingDefaults) -> dict[str, Any]:
+        default = checked(default, BindingDefaults, "default")
         project = changeable_project(self._tx, default.project).alias
         return {"project": project, **settings_columns(default.settings), **feedback_columns(default.feedback)}
 
     def _record(self, row: DefaultRow) -> DefaultRule:
         settings = settings_of(row.model, row.effort, row.tier)
         feedback = feedback_of(row.reaction_pulse, row.progress_card, row.completion_mention)
-        default = Default(project=row.project, settings=settings, feedback=feedback)
-        return DefaultRule.of(row, name_contains=DEFAULTS.try_open(self._tx, row, "name_contains"), default=default)
+        default = BindingDefaults(project=row.project, settings=settings, feedback=feedback)
+        return DefaultRule._from_row(
+            row, name_contains=DEFAULTS.try_open(self._tx, row, "name_contains"), default=default
+        )
 
 
 @Statement

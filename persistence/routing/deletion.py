@@ -36,7 +36,7 @@ class DeletePreview(Record):
 def preview(tx: Transaction, project: ProjectRow, orphans: Iterable[Id]) -> DeletePreview:
     alias = project.alias
     bindings = [binding_of(row) for row in _listed(tx, BINDINGS, BindingRow.project == alias)]
-    topics = [SideTopic.of(row) for row in _side_topics(tx, project, orphans)]
+    topics = [SideTopic._from_row(row) for row in _side_topics(tx, project, orphans)]
     plans = [plan_of(tx, row) for row in _plans(tx, alias)]
     runs = [run_of(tx, row) for row in _listed(tx, RUNS, RunRow.project == alias, UNSETTLED)]
     identities = [

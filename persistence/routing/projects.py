@@ -65,7 +65,7 @@ class Projects:
 
         def summary(row: ProjectRow) -> ProjectSummary:
             total, threaded, activated_at = counts.get(row.alias, (0, 0, None))
-            return ProjectSummary.of(
+            return ProjectSummary._from_row(
                 _project(row, PROJECTS.try_open(tx, row, "cwd")),
                 bindings=total,
                 with_thread=threaded,
@@ -102,4 +102,4 @@ def _state(enabled: bool) -> str:
 
 
 def _project(row: ProjectRow, cwd: str) -> Project:
-    return Project.of(row, cwd=cwd, enabled=row.state == "enabled", deleting=row.state == "deleting")
+    return Project._from_row(row, cwd=cwd, enabled=row.state == "enabled", deleting=row.state == "deleting")

@@ -8,7 +8,7 @@ from pydantic import Field
 from persistence.core.inputs import IdField, Record, Value
 from persistence.core.records import RowRecord
 from persistence.core.scope import Scope
-from persistence.routing.values import Anchor, ContextMode, Default, Feedback, SceneSettings, TurnSettings
+from persistence.routing.values import Anchor, BindingDefaults, ContextMode, Feedback, SceneSettings, TurnSettings
 
 SceneState = Literal["pending", "allowed", "denied"]
 SideTopicState = Literal["creating", "open", "closed", "expired", "failed"]
@@ -121,7 +121,7 @@ class DefaultRule(RowRecord):
     app: str
     chat: str | None
     name_contains: str | None = Field(repr=False)
-    default: Default
+    default: BindingDefaults
     revision: int
 
 

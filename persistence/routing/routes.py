@@ -27,21 +27,21 @@ class Routes:
         """Point a session at an account and a scope, wherever it pointed before."""
         values = identifier(session, "session"), identifier(account, "account"), encode_scope(scope)
         time = self._tx.now() if at is None else instant(at, "at")
-        return Route.of(ROUTES.fetch(self._tx, _upsert, *values, time)[0])
+        return Route._from_row(ROUTES.fetch(self._tx, _upsert, *values, time)[0])
 
     def find(self, session: Id) -> Route | None:
         row = ROUTES.find(self._tx, session=identifier(session, "session"))
-        return Route.of(row) if row else None
+        return Route._from_row(row) if row else None
 
     def of_scope(
         self, scope: Scope, *, account: Id | None = None, limit: int = 50, cursor: str | None = None
     ) -> Page[Route]:
         """The routes that lead to a scope, by session."""
         where = [RouteRow.scope == encode_scope(scope), *Filters(self._tx).matching(RouteRow, account=account)]
-        return ROUTES.page(self._tx, where, ["session"], limit, cursor, Route.of)
+        return ROUTES.page(self._tx, where, ["session"], limit, cursor, Route._from_row)
 
     def page(self, *, limit: int = 50, cursor: str | None = None) -> Page[Route]:
-        return ROUTES.page(self._tx, [], ["session"], limit, cursor, Route.of)
+        return ROUTES.page(self._tx, [], ["session"], limit, cursor, Route._from_row)
 
     def delete(self, session: Id) -> bool:
         return ROUTES.delete(self._tx, session=identifier(session, "session")) > 0
@@ -69,14 +69,14 @@ class Accounts:
         # Without `at` this call is the latest, even if the clock has stepped back.
         if session is not None and (at is None or values["last_session_at"] == time):
             values["last_session"] = session
-        return Account.of(ACCOUNTS.update(tx, row, **values))
+        return Account._from_row(ACCOUNTS.update(tx, row, **values))
 
     def find(self, account: Id) -> Account | None:
         row = ACCOUNTS.find(self._tx, id=identifier(account, "account"))
-        return Account.of(row) if row else None
+        return Account._from_row(row) if row else None
 
     def page(self, *, limit: int = 50, cursor: str | None = None) -> Page[Account]:
-        return ACCOUNTS.page(self._tx, [], ["id"], limit, cursor, Account.of)
+        return ACCOUNTS.page(self._tx, [], ["id"], limit, cursor, Account._from_row)
 
 
 @Statement

@@ -83,4 +83,4 @@ class Scenes:
     def _record(self, row: SceneRow) -> Scene:
         names = {name: SCENES.try_open(self._tx, row, name) for name in ("user_name", "group_name")}
         unreadable = any(text is None and getattr(row, name) is not None for name, text in names.items())
-        return Scene.of(row, **names, settings=SceneSettings.of(row), unreadable=unreadable)
+        return Scene._from_row(row, **names, settings=SceneSettings._from_row(row), unreadable=unreadable)

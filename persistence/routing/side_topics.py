@@ -51,7 +51,7 @@ class SideTopics:
         row = SIDE_TOPICS.find(tx, **key) or self._create(key | details) or SIDE_TOPICS.get(tx, **key)
         if SIDE_TOPICS.differs(tx, row, details):
             raise Conflict(f"The message {row.source!r} has started another side topic, {row.id!r}. Use that one.")
-        return SideTopic.of(row)
+        return SideTopic._from_row(row)
 
     def _create(self, values: dict[str, Any]) -> SideTopicRow | None:
         tx = self._tx
@@ -82,21 +82,21 @@ class SideTopics:
     def open(self, side_topic_id: Id) -> SideTopic:
         row = self._lock(side_topic_id)
         MOVES.check("open", row.state)
-        return SideTopic.of(MOVES.move(self._tx, SIDE_TOPICS, _rooted(row), "open"))
+        return SideTopic._from_row(MOVES.move(self._tx, SIDE_TOPICS, _rooted(row), "open"))
 
     def touch(self, side_topic_id: Id) -> SideTopic:
         """Note activity in an open topic."""
         tx, row = self._tx, self._lock(side_topic_id)
-        return SideTopic.of(MOVES.move(tx, SIDE_TOPICS, row, "touch", touched_at=max(row.touched_at, tx.now())))
+        return SideTopic._from_row(MOVES.move(tx, SIDE_TOPICS, row, "touch", touched_at=max(row.touched_at, tx.now())))
 
     def close(self, side_topic_id: Id) -> SideTopic:
-        return SideTopic.of(self._end(self._lock(side_topic_id), "close"))
+        return SideTopic._from_row(self._end(self._lock(side_topic_id), "close"))
 
     def expire(self, side_topic_id: Id) -> SideTopic:
-        return SideTopic.of(self._end(self._lock(side_topic_id), "expire"))
+        return SideTopic._from_row(self._end(self._lock(side_topic_id), "expire"))
 
     def fail(self, side_topic_id: Id) -> SideTopic:
-        return SideTopic.of(self._end(self._lock(side_topic_id), "fail"))
+        return SideTopic._from_row(self._end(self._lock(side_topic_id), "fail"))
 
     def expire_all(self, *, app: Id | None = None) -> int:
         """At service start: expire every live one, or those of one app. Returns how many there were."""
@@ -106,7 +106,7 @@ class SideTopics:
         return len(rows)
 
     def get(self, side_topic_id: Id) -> SideTopic:
-        return SideTopic.of(SIDE_TOPICS.get(self._tx, id=identifier(side_topic_id, "side_topic_id")))
+        return SideTopic._from_row(SIDE_TOPICS.get(self._tx, id=identifier(side_topic_id, "side_topic_id")))
 
     def find(self, scope: Scope, *, topic: Id | None = None, root: Id | None = None) -> SideTopic | None:
         """The side topic that a message is in, ended or not. `topic` defaults to the scope's."""
@@ -121,7 +121,7 @@ class SideTopics:
             return None
         if any(value and getattr(row, name) not in (None, value) for row in rows for name, value in ids.items()):
             raise Conflict("The message's topic and root do not name the same side topic. Do not route it.")
-        return SideTopic.of(rows[0])
+        return SideTopic._from_row(rows[0])
 
     def page(
         self,
@@ -147,7 +147,7 @@ class SideTopics:
             .equal(id, "id", SideTopicRow.id, SideTopicRow.parent)
             .whether(orphaned, "orphaned", SideTopicRow.project.is_(None))
         )
-        return SIDE_TOPICS.page(self._tx, where, ["seq"], limit, cursor, SideTopic.of)
+        return SIDE_TOPICS.page(self._tx, where, ["seq"], limit, cursor, SideTopic._from_row)
 
     def _lock(self, side_topic_id: Id) -> SideTopicRow:
         return SIDE_TOPICS.get(self._tx, "exclusive", id=identifier(side_topic_id, "side_topic_id"))
@@ -159,7 +159,7 @@ class SideTopics:
         if column == "topic":
             _rooted(row)
         folded = row.folded_ids + fold(value)
-        return SideTopic.of(SIDE_TOPICS.write_once(self._tx, row, column, value, folded_ids=folded))
+        return SideTopic._from_row(SIDE_TOPICS.write_once(self._tx, row, column, value, folded_ids=folded))
 
     def _end(self, row: SideTopicRow, verb: str) -> SideTopicRow:
         return MOVES.move(self._tx, SIDE_TOPICS, row, verb, ended_at=self._tx.now())

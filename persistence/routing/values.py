@@ -42,7 +42,7 @@ class Anchor(Value):
     """The last message that the agent has caught up with."""
 
     message: IdField
-    time: Annotated[Instant, Field(gt=to_datetime(0))]
+    at: Annotated[Instant, Field(gt=to_datetime(0))]
 
 
 class SceneSettings(Value, RowRecord):
@@ -53,7 +53,7 @@ class SceneSettings(Value, RowRecord):
     download_media: StrictBool = False
 
 
-class Default(Value):
+class BindingDefaults(Value):
     """What a new binding starts with."""
 
     project: IdField
@@ -79,12 +79,12 @@ def context_columns(context: ContextMode, anchor: Anchor | None, kind: str) -> d
     if kind == "direct":
         raise InvalidInput("A direct chat has nothing to catch up with. Use the context 'current_only'.")
     anchor = checked(anchor, Anchor, "With the context 'catch_up', anchor")
-    return {"context": context, "anchor_message": anchor.message, "anchor_at": instant(anchor.time, "time")}
+    return {"context": context, "anchor_message": anchor.message, "anchor_at": instant(anchor.at, "at")}
 
 
 @lru_cache(maxsize=1024)
 def settings_of(model: str | None, effort: str | None, tier: str | None) -> TurnSettings | None:
-    return None if model is None else TurnSettings.trusted({"model": model, "effort": effort, "tier": tier})
+    return None if model is None else TurnSettings._trusted({"model": model, "effort": effort, "tier": tier})
 
 
 @lru_cache

@@ -35,7 +35,7 @@ def lock(tx: Transaction, source: Source, runtime: str) -> tuple[DispatchRow, Ev
     first = {"app": source.app, "chat": source.chat, "runtime": runtime, "state": "chosen", "reconciled": False}
     while True:
         if row := DISPATCHES.try_insert(tx, id=name, **first, created_at=now, forget_at=forget_at(tx)):
-            return row, Evidence.trusted({"dispatch": None, "attempts": (), "checkpoints": ()})
+            return row, Evidence._trusted({"dispatch": None, "attempts": (), "checkpoints": ()})
         if row := DISPATCHES.find(tx, "exclusive", id=name):
             return row, evidence(tx, source)
 

@@ -30,7 +30,7 @@ from persistence.turns.records import (
     Reconciled,
     Resolution,
     Source,
-    Turn,
+    TurnDecision,
     attempt_of,
     checkpoint_of,
     dispatch_of,
@@ -60,7 +60,7 @@ class Turns:
         self._inbox = inbox
         self._log = Log(tx, events)
 
-    def begin(self, generation: Generation, claim: Claim, **options: Unpack[Options]) -> Turn:
+    def begin(self, generation: Generation, claim: Claim, **options: Unpack[Options]) -> TurnDecision:
         """A handler's first call. It prepares an attempt if the message may run, and parks one that is in doubt."""
         source, new = Source.of(claim), preparing.draft(**options)
         with self._tx.savepoint():
@@ -68,17 +68,17 @@ class Turns:
             row, evidence = dispatches.lock(self._tx, source, holder.runtime)
             if row.lane not in (None, claim.place.name):
                 self._inbox.fail(claim, _OTHER_LANE, permanent=True, sent=False)
-                return Turn(decision="defer", attempt=None)
+                return TurnDecision(decision="defer", attempt=None)
             if (decision := decide(evidence)) in ("done", "skip"):
-                return Turn(decision=decision, attempt=None)
+                return TurnDecision(decision=decision, attempt=None)
             dispatches.require_runtime(row, holder.runtime)
             if (row.generation, row.inbox_id, row.token) == (holder.id, claim.id, claim.token):
                 raise StateConflict("This claim has begun its turn already. Go on with the attempt that it got.")
             if decision == "defer":
                 self._park(claim, row, evidence)
-                return Turn(decision=decision, attempt=None)
+                return TurnDecision(decision=decision, attempt=None)
             attempt = preparing.for_message(self._log, holder, row, evidence, new, new.prepared, claim)
-            return Turn(decision=decision, attempt=attempt.id)
+            return TurnDecision(decision=decision, attempt=attempt.id)
 
     def checkpoint(
         self,

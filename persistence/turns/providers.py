@@ -23,13 +23,13 @@ class Providers:
         row = PROVIDERS.find(self._tx, **_key(session, namespace))
         return self._record(row) if row else None
 
-    def drop(self, session: Id, *, namespace: Id = DEFAULT_NAMESPACE) -> bool:
+    def delete(self, session: Id, *, namespace: Id = DEFAULT_NAMESPACE) -> bool:
         """The next one that is saved starts a new lineage."""
         return PROVIDERS.delete(self._tx, **_key(session, namespace)) > 0
 
     def _record(self, row: ProviderRow) -> Lineage:
         fields = {name: getattr(row, name) for name in ProviderSession.model_fields}
-        provider = ProviderSession.trusted({**fields, "folder": PROVIDERS.open(self._tx, row, "folder")})
+        provider = ProviderSession._trusted({**fields, "folder": PROVIDERS.open(self._tx, row, "folder")})
         return Lineage(id=row.lineage, session=row.session, namespace=row.namespace, provider=provider)
 
 

@@ -53,7 +53,7 @@ class Source(Value):
         if not isinstance(claim, Claim):
             raise InvalidInput(f"That is {type(claim).__name__}, not a claim. Pass one from the inbox.")
         app, chat = (claim.scope.app, claim.scope.chat) if claim.scope else (None, claim.lane)
-        return cls.trusted({"app": app, "chat": chat, "message": claim.key or claim.id, "sender": claim.sender})
+        return cls._trusted({"app": app, "chat": chat, "message": claim.key or claim.id, "sender": claim.sender})
 
 
 def encode_source(source: Source) -> str:
@@ -63,7 +63,7 @@ def encode_source(source: Source) -> str:
 def decode_source(name: str | None) -> Source | None:
     if name is None:
         return None
-    return Source.trusted(
+    return Source._trusted(
         {field: part or None for field, part in zip(Source.model_fields, split_parts(name), strict=True)}
     )
 
@@ -171,7 +171,7 @@ class Evidence(Record):
     checkpoints: tuple[Checkpoint, ...] = ()
 
 
-class Turn(Record):
+class TurnDecision(Record):
     """What to do with a message. `attempt` is the id of a prepared attempt if it is to run, and otherwise None."""
 
     decision: Decision
@@ -186,12 +186,12 @@ class Reconciled(Record):
 
 
 def dispatch_of(row: Any) -> Dispatch:
-    return Dispatch.of(row, source=decode_source(row.id))
+    return Dispatch._from_row(row, source=decode_source(row.id))
 
 
 def attempt_of(row: Any) -> Attempt:
-    return Attempt.of(row, source=decode_source(row.source))
+    return Attempt._from_row(row, source=decode_source(row.source))
 
 
 def checkpoint_of(row: Any, details: object = None) -> Checkpoint:
-    return Checkpoint.of(row, item=row.item or None, source=decode_source(row.source), details=details)
+    return Checkpoint._from_row(row, item=row.item or None, source=decode_source(row.source), details=details)

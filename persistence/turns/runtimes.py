@@ -61,7 +61,7 @@ class Runtimes:
         with tx.savepoint():
             fence.lock_runtime(tx, name)
             new = {"id": tx.context.new_id(), "runtime": name, "state": "created", "created_at": tx.now()}
-            return Generation.of(GENERATIONS.insert(tx, **new, **values))
+            return Generation._from_row(GENERATIONS.insert(tx, **new, **values))
 
     def activate(self, generation: Generation) -> Generation:
         """Take the lease, which must be clear."""
@@ -76,17 +76,19 @@ class Runtimes:
             )
         if lease.generation is None:
             LEASE_MOVES.move(tx, RUNTIMES, lease, "take", generation=row.id)
-        return Generation.of(GENERATION_MOVES.move(tx, GENERATIONS, row, "activate"))
+        return Generation._from_row(GENERATION_MOVES.move(tx, GENERATIONS, row, "activate"))
 
     def set_thread(self, generation: Generation, thread: Id) -> Generation:
         """The agent has initialised its thread. It is written once."""
         _, row = fence.identify(self._tx, generation)
         GENERATION_MOVES.check("set the thread of", row.state)
-        return Generation.of(GENERATIONS.write_once(self._tx, row, "thread", identifier(thread, "thread")))
+        return Generation._from_row(GENERATIONS.write_once(self._tx, row, "thread", identifier(thread, "thread")))
 
     def stop(self, generation: Generation) -> Generation:
         """It takes no more work, but keeps the lease to record how its turns ended."""
-        return Generation.of(GENERATION_MOVES.move(self._tx, GENERATIONS, fence.holder(self._tx, generation), "stop"))
+        return Generation._from_row(
+            GENERATION_MOVES.move(self._tx, GENERATIONS, fence.holder(self._tx, generation), "stop")
+        )
 
     def retire(self, generation: Generation) -> Generation:
         """Clear the lease, once every written attempt is settled. The unwritten ones can be replayed."""
@@ -102,7 +104,7 @@ class Runtimes:
             self._log.abandon(row.id)
             if lease.generation == row.id:
                 LEASE_MOVES.move(tx, RUNTIMES, lease, "give up", generation=None)
-            return Generation.of(GENERATION_MOVES.move(tx, GENERATIONS, row, "retire", forget_at=forget_at(tx)))
+            return Generation._from_row(GENERATION_MOVES.move(tx, GENERATIONS, row, "retire", forget_at=forget_at(tx)))
 
     def contain(self, generation: Generation) -> Generation:
         """Its process is out of control. It can record nothing more, and no other can start until a takeover."""
@@ -110,12 +112,12 @@ class Runtimes:
         row = GENERATION_MOVES.move(self._tx, GENERATIONS, row, "contain")
         if lease.generation == row.id:
             LEASE_MOVES.move(self._tx, RUNTIMES, lease, "quarantine")
-        return Generation.of(row)
+        return Generation._from_row(row)
 
-    def take_over(self, generation: Generation, *, process_is_gone: bool) -> None:
+    def take_over(self, generation: Generation, *, previous_is_gone: bool) -> None:
         """Clear the lease of exactly this generation, so that of two who found it dead only one gets through."""
-        if not flag(process_is_gone, "process_is_gone"):
-            raise InvalidInput("A takeover needs process_is_gone=True. Make sure that the old agent process is gone.")
+        if not flag(previous_is_gone, "previous_is_gone"):
+            raise InvalidInput("A takeover needs previous_is_gone=True. Make sure that the old agent process is gone.")
         lease, row = fence.identify(self._tx, generation)
         if lease.generation != row.id:
             raise StateConflict(f"Generation {row.id!r} does not hold the lease of {lease.name!r}. Read it again.")
@@ -132,7 +134,7 @@ class Runtimes:
         return RUNTIMES.page(self._tx, [RuntimeRow.state != "clear"], ["name"], limit, cursor, self._lease)
 
     def generation(self, generation_id: Id) -> Generation:
-        return Generation.of(GENERATIONS.get(self._tx, id=identifier(generation_id, "generation_id")))
+        return Generation._from_row(GENERATIONS.get(self._tx, id=identifier(generation_id, "generation_id")))
 
     def _take_over(self, lease: RuntimeRow, old: GenerationRow) -> None:
         tx = self._tx
@@ -143,4 +145,4 @@ class Runtimes:
 
     def _lease(self, row: RuntimeRow) -> RuntimeLease:
         holder = row.generation and self.generation(row.generation)
-        return RuntimeLease.trusted({"runtime": row.name, "state": row.state, "holder": holder})
+        return RuntimeLease._trusted({"runtime": row.name, "state": row.state, "holder": holder})

@@ -25,13 +25,13 @@ _SIZES = Counters("vault")
 def lock(tx: Transaction, category: Category[Any]) -> int:
     """Returns the number of rows, expired ones included, or 0 for a category without a cap."""
     name = category.name
-    if category.cap is None:
+    if category.max_records is None:
         return 0
     return _SIZES.add(tx, name, 0) or _SIZES.add(tx, name, tx.value(_count, name))
 
 
 def resize(tx: Transaction, category: Category[Any], by: int) -> int:
-    if category.cap is None:
+    if category.max_records is None:
         _SIZES.clear(tx, category.name)
         return 0
     return _SIZES.add(tx, category.name, by)
@@ -39,20 +39,20 @@ def resize(tx: Transaction, category: Category[Any], by: int) -> int:
 
 def admit(tx: Transaction, category: Category[Any], size: int, may_evict: bool) -> None:
     """Before an insert into a locked category of this size."""
-    if category.cap is None or size < category.cap:
+    if category.max_records is None or size < category.max_records:
         return
     if expired := tx.change(_delete_expired, category.name, tx.now(), LARGEST_NUMBER):
         size = resize(tx, category, -expired)
-    if size >= category.cap and not (may_evict and category.when_full == "evict"):
+    if size >= category.max_records and not (may_evict and category.when_full == "evict"):
         raise LimitExceeded(
-            f"The category {category.name!r} is at its cap of {category.cap:,}. Delete a record, or raise the cap."
+            f"The category {category.name!r} has its {category.max_records:,} records. Delete one, or raise the cap."
         )
 
 
 def count_in(tx: Transaction, category: Category[Any]) -> None:
     """After the insert, so that the new record gives way itself if all others are spared."""
     name, size = category.name, resize(tx, category, 1)
-    if category.cap is None or category.when_full == "refuse" or (excess := size - category.cap) <= 0:
+    if category.max_records is None or category.when_full == "refuse" or (excess := size - category.max_records) <= 0:
         return
     evicted = 0
     if category.spared_by:

@@ -39,7 +39,7 @@ class Documents:
         if None in deltas or (head.through and not snapshot):
             raise Unreadable("A part of the document was deleted by other means. Restore a backup, or remove it.")
         parts = {"snapshot": snapshot and snapshot.data, "deltas": [one.data for one in deltas if one]}
-        return Document.trusted({**parts, "last": head.last})
+        return Document._trusted({**parts, "last": head.last})
 
     def compact(self, document: Id, snapshot: object, *, through: int) -> None:
         """Replace the snapshot and the deltas up to a number. Later ones stay. With 0 it starts a document."""

@@ -24,8 +24,8 @@ class Category(Generic[B]):
     model: type[B]
     _: KW_ONLY
     version: int = 1
-    cap: int | None = None
-    lifetime: timedelta | None = None
+    max_records: int | None = None
+    ttl: timedelta | None = None
     when_full: WhenFull = "refuse"
     spared_by: str | None = None
 
@@ -37,23 +37,23 @@ class Category(Generic[B]):
         number(self.version, "version")
         choice(self.when_full, "when_full", WhenFull)
         optional_identifier(self.spared_by, "spared_by")
-        if self.cap is not None:
-            number(self.cap, "cap")
-        if self.lifetime is not None:
-            duration(self.lifetime, "lifetime")
+        if self.max_records is not None:
+            number(self.max_records, "max_records")
+        if self.ttl is not None:
+            duration(self.ttl, "ttl")
 
 
 class VaultPolicy(Value):
     categories: tuple[InstanceOf[Category[Any]], ...] = ()
 
-    key_package_lifetime: Span = timedelta(days=30)
+    key_package_ttl: Span = timedelta(days=30)
     max_key_packages: Count = 1000
     max_capabilities: Count = 10_000
     max_transfers: Count = 1000
-    frame_lifetime: Span = timedelta(days=7)
+    frame_ttl: Span = timedelta(days=7)
     max_frames: Count = 10_000
     max_blocked: Count = 10_000
-    welcome_lifetime: Span = timedelta(seconds=300)
+    welcome_ttl: Span = timedelta(seconds=300)
     max_welcome_attempts: Count = 8
 
     @model_validator(mode="after")

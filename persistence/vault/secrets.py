@@ -15,7 +15,7 @@ class Secrets:
     def __init__(self, vault: Vault) -> None:
         self._secrets: Shelf[InstallSecret] = vault["gw.secrets"]
 
-    def get(self, name: Id, size: int = 32) -> bytes:
+    def get_or_create(self, name: Id, size: int = 32) -> bytes:
         """The first call makes it, of `size` bytes, and needs a write unit. Use it once that has committed."""
         key, length = identifier(name, "name"), number(size, "size", least=16, most=1024)
         secret = self._secrets.get(key) or self._secrets.merge(
@@ -25,4 +25,4 @@ class Secrets:
 
     def install_id(self) -> str:
         """32 hexadecimal digits that never change, and tell nothing about any secret."""
-        return hmac.digest(self.get(_FOR_ID), b"install id", "sha256")[:16].hex()
+        return hmac.digest(self.get_or_create(_FOR_ID), b"install id", "sha256")[:16].hex()

@@ -66,16 +66,16 @@ class Shelf(Generic[B]):
     def count(self, under: KeyName | None = None) -> int:
         return int(self._tx.value(_count, *self._range(under), self._tx.now()))
 
-    def put(self, id: KeyName, value: B, *, lifetime: timedelta | None = None) -> None:
+    def put(self, id: KeyName, value: B, *, ttl: timedelta | None = None) -> None:
         """Write a record, which makes it the newest and starts its lifetime anew. A bad one is not replaced."""
-        self._replace(id, value, self._open, lifetime)
+        self._replace(id, value, self._open, ttl)
 
-    def add(self, id: KeyName, value: B, *, lifetime: timedelta | None = None, evict: bool = True) -> bool:
+    def add(self, id: KeyName, value: B, *, ttl: timedelta | None = None, evict: bool = True) -> bool:
         """Write a record unless the id has one, good or bad. Of any number of racing callers, one gets True."""
         data = self._encode(value)
-        return self._write(id, lambda row: None if row else data, lifetime, evict)
+        return self._write(id, lambda row: None if row else data, ttl, evict)
 
-    def merge(self, id: KeyName, change: Callable[[B | None], B], *, lifetime: timedelta | None = None) -> B:
+    def merge(self, id: KeyName, change: Callable[[B | None], B], *, ttl: timedelta | None = None) -> B:
         """Store `change(current)` atomically, and return it. `change` may run twice."""
         results: list[B] = []
 
@@ -84,14 +84,14 @@ class Shelf(Generic[B]):
             before = None if current is None else payloads.encode(current)  # `change` may edit it in place.
             results.append(change(current))
             data = self._encode(results[-1])
-            return None if results[-1] is current and data == before and lifetime is None else data
+            return None if results[-1] is current and data == before and ttl is None else data
 
-        self._write(id, merged, lifetime)
+        self._write(id, merged, ttl)
         return results[-1]
 
-    def reset(self, id: KeyName, value: B, *, lifetime: timedelta | None = None) -> None:
+    def reset(self, id: KeyName, value: B, *, ttl: timedelta | None = None) -> None:
         """Like `put`, but it also replaces a record that is unreadable."""
-        self._replace(id, value, self._ensure_available, lifetime)
+        self._replace(id, value, self._ensure_available, ttl)
 
     def take(self, id: KeyName) -> B | None:
         """Delete a record and return it. Of any number of racing callers, one gets it."""
@@ -114,7 +114,7 @@ class Shelf(Generic[B]):
         caps.resize(self._tx, self.category, -self._tx.change(_clear, *span))
 
     def _replace(
-        self, id: KeyName, value: B, check: Callable[[VaultRow | None], object], lifetime: timedelta | None
+        self, id: KeyName, value: B, check: Callable[[VaultRow | None], object], ttl: timedelta | None
     ) -> None:
         data = self._encode(value)
 
@@ -122,19 +122,19 @@ class Shelf(Generic[B]):
             check(row)
             return data
 
-        self._write(id, after_check, lifetime)
+        self._write(id, after_check, ttl)
 
     def _write(
         self,
         id: KeyName,
         decide: Callable[[VaultRow | None], bytes | None],
-        lifetime: timedelta | None,
+        ttl: timedelta | None,
         may_evict: bool = True,
     ) -> bool:
         """`decide` gets the locked row, and returns what to store, or None to leave it."""
         tx, category, path = self._tx, self.category, self._path(id)
-        lifetime = category.lifetime if lifetime is None else lifetime
-        expires_at = None if lifetime is None else tx.now() + duration(lifetime, "lifetime")
+        ttl = category.ttl if ttl is None else ttl
+        expires_at = None if ttl is None else tx.now() + duration(ttl, "ttl")
         while True:
             size = caps.lock(tx, category)
             row = VAULT.find(tx, "exclusive", path=path)
@@ -202,7 +202,7 @@ class Shelf(Generic[B]):
         with suppress(ValueError, IndexError):  # The damage may be in the id.
             id_ = decode_key(str(id_))
         expires_at = row and optional_datetime(row.expires_at)
-        return Reading.trusted({"id": id_, "status": status, "value": value, "expires_at": expires_at})
+        return Reading._trusted({"id": id_, "status": status, "value": value, "expires_at": expires_at})
 
     def _alive(self, row: VaultRow | None) -> VaultRow | None:
         return row if row is None or row.expires_at is None or row.expires_at > self._tx.now() else None

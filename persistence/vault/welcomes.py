@@ -31,7 +31,7 @@ class Welcomes:
         name = identifier(welcome_id, "welcome_id")
         return self._shelf.merge(name, lambda old: old if old and old.state != "expired" else welcome) is welcome
 
-    def get(self, welcome_id: Id) -> Welcome | None:
+    def find(self, welcome_id: Id) -> Welcome | None:
         return self._shelf.get(identifier(welcome_id, "welcome_id"))
 
     def take_due(self, limit: int = 100) -> dict[str, Welcome]:
@@ -48,7 +48,7 @@ class Welcomes:
                 self._save(name, taken[name])
         return taken
 
-    def delivered(self, welcome_id: Id) -> bool:
+    def mark_delivered(self, welcome_id: Id) -> bool:
         """Delete it. Returns whether there was one."""
         self._lock()
         return self._shelf.delete(identifier(welcome_id, "welcome_id"))
@@ -90,7 +90,7 @@ class Welcomes:
         return welcomes, [one for one in readings if one.status in ("unreadable", "unavailable")]
 
     def _save(self, name: str, welcome: Welcome) -> Welcome:
-        self._shelf.put(name, welcome, lifetime=_KEPT_EXPIRED if welcome.state == "expired" else None)
+        self._shelf.put(name, welcome, ttl=_KEPT_EXPIRED if welcome.state == "expired" else None)
         return welcome
 
     def _ran_out(self, welcome: Welcome) -> bool:
@@ -100,7 +100,7 @@ class Welcomes:
         return to_datetime(self._tx.now() + microseconds)
 
     def _end(self) -> datetime:
-        return self._in(duration(self._policy.welcome_lifetime, "welcome_lifetime"))
+        return self._in(duration(self._policy.welcome_ttl, "welcome_ttl"))
 
 
 def _expired(welcome: Welcome) -> Welcome:

@@ -48,8 +48,8 @@ def test_a_row_comes_back_with_its_fields(audit, clock):
 def test_pages_go_by_number_and_by_group(store, audit):
     store.run(lambda uow: [add(uow, group) for group in "abab"])
     page = audit.read(limit=3)
-    assert [row.seq for row in page.items + audit.read(after=page.cursor).items] == [1, 2, 3, 4]
-    assert [row.seq for row in audit.read("b", after=2).items] == [4] and audit.read(after=4).cursor == 4
+    assert [row.seq for row in page.items + audit.read(after=page.next_after).items] == [1, 2, 3, 4]
+    assert [row.seq for row in audit.read("b", after=2).items] == [4] and audit.read(after=4).next_after == 4
 
 
 def test_a_unit_reads_its_own_rows_and_an_undone_row_takes_no_number(store, audit):
@@ -76,7 +76,7 @@ def test_a_reader_misses_no_row_when_commits_overtake(store, audit):
         add(uow, sender="slow")
         race_units(store, lambda other: add(other, sender="quick"))
         [seen] = race_units(store, lambda other: other.audit.read())
-    assert [row.sender for row in seen.items + audit.read(after=seen.cursor).items] == ["quick", "slow"]
+    assert [row.sender for row in seen.items + audit.read(after=seen.next_after).items] == ["quick", "slow"]
 
 
 @only_postgres

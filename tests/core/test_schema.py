@@ -153,7 +153,7 @@ def test_a_populated_database_upgrades_from_every_revision(db, revision, raw, op
             assert (hold.preview, knock.note, uow.doors.secret(knock.door)) == ("held", "note", "door")
             assert (uow.join_requests.page().items[0].body, uow.sent_knocks.secret("k")) == ("body", "sent")
             assert (uow.audit.read().items[1].reason, uow.transcript.read().items[0].content) == ("why", "said")
-            assert (uow.documents.load("d").deltas, uow.secrets.get("s")) == (["delta"], b"\x01\x02")
+            assert (uow.documents.load("d").deltas, uow.secrets.get_or_create("s")) == (["delta"], b"\x01\x02")
             assert uow.blocks.is_blocked("b") and uow.tasks.progress("g", "r", "p").task == "t"
 
 

@@ -128,7 +128,7 @@ def test_ten_approvals_for_three_uses(store, make, invites, join_requests):
     requests = [make(JoinRequestFactory, invite=invite).id for _ in range(10)]
     results = race_units(store, *(lambda uow, one=one: uow.join_requests.begin_approval(one) for one in requests))
     assert len(winners(results)) == 3 == sum(not isinstance(one, errors.StateConflict) for one in results)
-    assert (invites.get(invite.id).uses, invites.get(invite.id).status) == (3, "used_up")
+    assert (invites.get(invite.id).uses, invites.get(invite.id).state) == (3, "used_up")
 
     join_requests.release(winners(results)[0].id)
     waiting = ids(join_requests.page(invite.id).items)[:2]

@@ -10,7 +10,7 @@ def test_a_listing_keeps_the_published_document_while_the_next_is_pending(listin
         return len(listings.page(due=True).items)
 
     listings.stage("d", "n", "first", sequence=1), listings.set_token("d", "n", "token")
-    assert due() == 1 and listings.retry_at("d", "n", clock() + MINUTE).pending == "first" and due() == 0
+    assert due() == 1 and listings.set_retry_at("d", "n", clock() + MINUTE).pending == "first" and due() == 0
     listings.publish("d", "n", sequence=1, renew_at=clock() + DAY), clock.advance(MINUTE)
     assert due() == 0
     clock.advance(DAY)

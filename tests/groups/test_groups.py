@@ -223,7 +223,7 @@ def test_clearing_removes_what_hangs_on_the_group_and_touches_neither_log(store,
 def test_deleting_revokes_its_invites_and_keeps_their_ledger(make, groups, invites, join_requests):
     request = make(JoinRequestFactory, invite=make(InviteFactory, group="g"))
     groups.delete("g")
-    assert (invites.get(request.invite).status, join_requests.get(request.id).state) == ("revoked", "lapsed")
+    assert (invites.get(request.invite).state, join_requests.get(request.id).state) == ("revoked", "lapsed")
 
 
 @pytest.mark.parametrize(

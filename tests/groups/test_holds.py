@@ -100,7 +100,7 @@ def test_a_refused_hold_leaves_no_message_in_a_unit_that_goes_on(open_store, inb
         hold(uow.holds)
         with pytest.raises(errors.LimitExceeded):
             hold(uow.holds, task="t")
-        assert uow.holds.grant("g", "p", "t") is None
+        assert uow.holds.find_grant("g", "p", "t") is None
     assert len(inbox.held().items) == 1
 
 
@@ -133,7 +133,7 @@ def test_one_decision_covers_a_task_now_and_later(holds, groups, inbox, audit, c
     assert [one.state for one in getattr(holds, f"{verb}_task")("g", "p", "t")] == ["expired", state, state, state]
     assert hold(holds, 3, task="t").state == ("queued" if verb == "approve" else "dropped")
     assert drain(inbox) == [0, 1, 2, 3] * (verb == "approve") and ids(everything(holds.page)) == ids(others)
-    assert holds.grant("g", "p", "t").state == state and decisions(audit).count(verb) == 5
+    assert holds.find_grant("g", "p", "t").state == state and decisions(audit).count(verb) == 5
 
 
 @pytest.mark.parametrize("held", [False, True])
@@ -143,7 +143,7 @@ def test_of_two_grants_one_wins(store, holds, held):
     _, second = overtake(
         store, lambda uow: uow.holds.reject_task("g", "p", "t"), lambda uow: uow.holds.approve_task("g", "p", "t")
     )
-    assert isinstance(second, errors.StateConflict) and holds.grant("g", "p", "t").state == "rejected"
+    assert isinstance(second, errors.StateConflict) and holds.find_grant("g", "p", "t").state == "rejected"
 
 
 @pytest.mark.parametrize("way", [1, -1])
@@ -156,7 +156,9 @@ def test_an_undecided_task_never_ages_out(store, holds, clock):
     hold(holds, task="undecided"), holds.approve_task("g", "p", "decided")
     for _ in range(2):
         clock.advance(1000 * DAY), store.maintain()
-    assert [one.task for one in holds.grants("g").items] == ["undecided"] and holds.grant("g", "p", "decided") is None
+    assert [one.task for one in holds.grants("g").items] == ["undecided"] and holds.find_grant(
+        "g", "p", "decided"
+    ) is None
 
 
 def test_the_log_claims_no_rejection_of_a_message_that_went_round_its_hold(holds, inbox, audit):

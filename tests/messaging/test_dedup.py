@@ -46,7 +46,7 @@ def test_namespaces_are_apart_and_can_be_cleared(dedup):
 
 
 def test_a_capped_namespace_keeps_the_newest(open_store):
-    dedup = Each(open_store(dedup=DedupPolicy(caps={"small": 3})), "dedup")
+    dedup = Each(open_store(dedup=DedupPolicy(max_keys={"small": 3})), "dedup")
     for key in "abcaaad":
         dedup.mark(key, DAY, namespace="small")
         dedup.mark(key, DAY)
@@ -55,7 +55,7 @@ def test_a_capped_namespace_keeps_the_newest(open_store):
 
 
 def test_a_large_cap_is_overshot_by_at_most_a_hundredth(open_store, raw):
-    store = open_store(dedup=DedupPolicy(caps={"default": 1000}))
+    store = open_store(dedup=DedupPolicy(max_keys={"default": 1000}))
     store.run(lambda uow: [uow.dedup.mark(key, DAY) for key in range(1209)])
     assert 1000 <= raw.value("SELECT count(*) FROM gw_dedup") <= 1010
     store.maintain()
@@ -85,5 +85,5 @@ def test_keys_that_concurrent_writers_numbered_alike_are_not_trimmed_together(op
     for key in range(4):
         dedup.mark(key, DAY)
     raw("UPDATE gw_dedup SET seq = 1")
-    open_store(dedup=DedupPolicy(caps={"default": 3})).maintain()
+    open_store(dedup=DedupPolicy(max_keys={"default": 3})).maintain()
     assert raw.value("SELECT count(*) FROM gw_dedup") == 4

@@ -29,7 +29,7 @@ def test_events_are_numbered_without_gaps(store, events):
         uow.events.append("left", "c")
     first = events.read(limit=1)
     assert (first.items[0].type, first.items[0].group) == ("joined", CHAT)
-    assert numbered(events.read(first.cursor)) == [(2, "b"), (3, "c")]
+    assert numbered(events.read(first.next_after)) == [(2, "b"), (3, "c")]
 
 
 def test_an_event_id_makes_the_append_repeatable(open_store):
@@ -45,7 +45,7 @@ def test_a_reader_misses_nothing_when_transactions_commit_out_of_order(store, ev
         a.events.append("t", "a")
         elsewhere(lambda: events.append("t", "b"))
         seen = elsewhere(events.read)
-    assert numbered(seen) + numbered(events.read(seen.cursor)) == [(1, "b"), (2, "a")]
+    assert numbered(seen) + numbered(events.read(seen.next_after)) == [(1, "b"), (2, "a")]
 
 
 @only_postgres
@@ -63,7 +63,7 @@ def test_a_reader_follows_many_writers(open_store):
         seen, cursor = [], 0
         while cursor < 120:
             page = reader.read(cursor)
-            seen, cursor = seen + numbered(page), page.cursor
+            seen, cursor = seen + numbered(page), page.next_after
         return seen
 
     def write(name, log):
@@ -83,7 +83,7 @@ def test_the_agent_cannot_tell_what_it_does_not_see(events):
     events.append("t", "hidden 2", group="secret")
     events.append("t", "b")
     page = events.read(view="agent")
-    assert (numbered(page), page.missed, page.cursor) == ([(1, "a"), (2, "b")], 0, 2)
+    assert (numbered(page), page.missed, page.next_after) == ([(1, "a"), (2, "b")], 0, 2)
     assert len(events.read().items) == 5
     events.reveal("secret")
     events.append("t", "open", group="secret")
@@ -152,7 +152,7 @@ def test_numbers_never_run_backwards_and_a_late_reader_is_told(store, events, cl
     clock.advance(30 * DAY)
     store.maintain()
     page = events.read(after=1)
-    assert (page.items, page.missed, page.cursor) == ([], 1, 2)
+    assert (page.items, page.missed, page.next_after) == ([], 1, 2)
     events.append("t", "new")
     assert numbered(events.read(2)) == [(3, "new")]
 

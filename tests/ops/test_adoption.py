@@ -43,8 +43,11 @@ def test_records_move_and_a_finished_adoption_is_not_repeated(store, packages, r
         (PACKAGES, "m"): KeyPackage(data=1),
     }
     report = adopt(store, source := Old(source))
-    assert (report.adopted, report.left, report.done, source) == (123, [], True, {})
-    assert store.run(lambda uow: (uow.blocks.is_blocked("spammer"), uow.secrets.get("s"))) == (True, b"\x00\xff")
+    assert (report.adopted, report.left, report.finished, source) == (123, [], True, {})
+    assert store.run(lambda uow: (uow.blocks.is_blocked("spammer"), uow.secrets.get_or_create("s"))) == (
+        True,
+        b"\x00\xff",
+    )
     assert packages.get(119).data == 119 and raw("SELECT * FROM gw_dedup") == []
     later = Old({(PACKAGES, "new"): {"data": 1}})
     assert (adopt(store, later).adopted, adopt(store, later, name="another").adopted) == (0, 1)
@@ -53,7 +56,7 @@ def test_records_move_and_a_finished_adoption_is_not_repeated(store, packages, r
 def test_the_old_copy_stays_if_we_have_that_id_or_it_is_oversized(store, packages):
     packages.put(0, KeyPackage(data="ours")), packages.put(1, KeyPackage(data=1))
     report = adopt(store, source := Old(old(3) | {(PACKAGES, "big"): {"data": "x" * (4 << 20)}}))
-    assert reasons(report) == {0: "exists", 1: "exists", "big": "oversized"} and report.done
+    assert reasons(report) == {0: "exists", 1: "exists", "big": "oversized"} and report.finished
     assert (len(source), packages.get(0).data, packages.count()) == (3, "ours", 3)
 
 
@@ -61,18 +64,18 @@ def test_it_is_done_only_after_a_pass_with_no_error(store, packages):
     bad = {(PACKAGES, "io"): OSError(PRIVATE), (PACKAGES, "shape"): {"other": PRIVATE}, ("unknown", "k"): {}}
     report = adopt(store, source := Old(old(1) | bad | {(PACKAGES, "bytes"): b"x", (PACKAGES, ""): {"data": 1}}))
     assert reasons(report) == {"io": "read_failed", **dict.fromkeys(["shape", "k", "bytes", ""], "invalid")}
-    assert (report.adopted, report.done, len(source)) == (1, False, 5) and PRIVATE not in repr(report)
-    assert adopt(store, Old({(PACKAGES, "io"): {"data": 1}})).done and packages.count() == 2
+    assert (report.adopted, report.finished, len(source)) == (1, False, 5) and PRIVATE not in repr(report)
+    assert adopt(store, Old({(PACKAGES, "io"): {"data": 1}})).finished and packages.count() == 2
 
 
 def test_adopting_evicts_nothing(open_store):
     report = adopt(open_store(vault=VaultPolicy(max_key_packages=2)), source := old(3))
-    assert (reasons(report), report.done, list(source)) == ({2: "full"}, False, [(PACKAGES, 2)])
+    assert (reasons(report), report.finished, list(source)) == ({2: "full"}, False, [(PACKAGES, 2)])
 
 
 def test_a_copy_that_could_not_be_removed_goes_in_the_next_pass_unless_it_has_changed(store, packages):
     report = adopt(store, Stuck(old(3)))
-    assert set(reasons(report).values()) == {"remove_failed"} and not report.done
+    assert set(reasons(report).values()) == {"remove_failed"} and not report.finished
     packages.take(0)
     source = Old(old(3) | {(PACKAGES, 2): {"data": "changed"}})
     assert reasons(adopt(store, source)) == {2: "exists"} and list(source) == [(PACKAGES, 2)]

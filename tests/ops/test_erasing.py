@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
-from persistence import AuditPolicy, Category, Default, PeerSession, Scope, VaultPolicy, errors, ops
+from persistence import AuditPolicy, BindingDefaults, Category, PeerSession, Scope, VaultPolicy, errors, ops
 from persistence.testing.factories import (
     BindingFactory,
     GenerationFactory,
@@ -18,7 +18,7 @@ from tests.helpers import MOMENT, PRIVATE, Each, contents, file_bytes, only_sqli
 GONE = Scope(app="bot1", chat="gone-chat", kind="group")
 ITS_TOPIC = GONE.replace(kind="topic", topic="its-topic")
 NEIGHBOURS = [GONE.replace(app="bot2"), GONE.replace(chat="gone-chat2"), ITS_TOPIC.replace(app="bot2")]
-NOTES = Category(name="notes", model=PeerSession, cap=100)
+NOTES = Category(name="notes", model=PeerSession, max_records=100)
 
 
 @pytest.fixture
@@ -52,7 +52,7 @@ def use(store, scope):
         SideTopicFactory(uow=uow, parent=binding), RunFactory(uow=uow, plan=PlanFactory(uow=uow, target=binding))
         if scope.topic is None:
             PlanFactory(uow=uow, target=scope)
-            uow.defaults.add_for_chat(scope.app, scope.chat, Default(project=ProjectFactory(uow=uow).alias))
+            uow.defaults.add_for_chat(scope.app, scope.chat, BindingDefaults(project=ProjectFactory(uow=uow).alias))
 
 
 def traces(rows, *words):

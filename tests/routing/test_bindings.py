@@ -184,7 +184,7 @@ def test_the_anchor_advances_survives_edits_and_is_new_on_each_activation(create
 @pytest.mark.parametrize("time", [datetime(1970, 1, 1, tzinfo=UTC), datetime(2030, 1, 1), None, 5, "2020"])
 def test_an_anchor_needs_a_positive_aware_time(time):
     with pytest.raises(errors.InvalidInput):
-        Anchor(message=1, time=time)
+        Anchor(message=1, at=time)
 
 
 def test_a_late_write_from_before_a_delete_and_a_new_binding_is_refused(store, create, bindings):

@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from persistence import Default, Feedback, errors
+from persistence import BindingDefaults, Feedback, errors
 from persistence.testing.factories import DefaultRuleFactory, ProjectFactory, TurnSettingsFactory
 from tests.helpers import CHAT, GROUP, everything, ids
 
@@ -24,7 +24,7 @@ def test_the_chats_rule_wins_and_then_the_first_match_in_any_case(defaults, rule
 
 
 def test_a_chat_has_one_rule_and_a_stale_editor_cannot_reach_its_successor(defaults, rule, make):
-    first, other = rule(chat=1), Default(project=make(ProjectFactory).alias)
+    first, other = rule(chat=1), BindingDefaults(project=make(ProjectFactory).alias)
     with pytest.raises(errors.Conflict):
         rule(chat=1)
     assert defaults.update(first.id, first.default, expected_revision=1) == first
@@ -33,7 +33,7 @@ def test_a_chat_has_one_rule_and_a_stale_editor_cannot_reach_its_successor(defau
         with pytest.raises(errors.RevisionConflict):
             stale(first.id, expected_revision=1)
     with pytest.raises(errors.NotFound):
-        defaults.update(first.id, Default(project="none"), expected_revision=2)
+        defaults.update(first.id, BindingDefaults(project="none"), expected_revision=2)
     with pytest.raises(errors.InvalidInput):
         defaults.update(first.id, other, name_contains="x", expected_revision=2)
     defaults.delete(first.id, expected_revision=2)

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from persistence import Default, errors
+from persistence import BindingDefaults, errors
 from persistence.testing.factories import (
     BindingFactory,
     PlanFactory,
@@ -125,7 +125,7 @@ def test_the_intent_blocks_new_work_in_every_process(store, open_store, projects
             lambda: uow.plans.update(plan.id, plan.details, expected_revision=ended.revision),
             lambda: uow.bindings.set_settings(binding.id, TurnSettingsFactory(), expected_revision=1),
             lambda: uow.bindings.activate(binding.scope, binding.id),
-            lambda: uow.defaults.add_for_chat("bot", 1, Default(project="p")),
+            lambda: uow.defaults.add_for_chat("bot", 1, BindingDefaults(project="p")),
         ):
             with pytest.raises(errors.StateConflict):
                 blocked()

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from persistence import Default, Every, Feedback, PlanDetails, errors
+from persistence import BindingDefaults, Every, Feedback, PlanDetails, errors
 from persistence.testing.factories import (
     AnchorFactory,
     BindingFactory,
@@ -39,7 +39,7 @@ def test_of_two_editors_on_one_revision_one_wins(store, make, scenes, subject):
         "project": lambda uow, n: uow.projects.update("p", cwd=f"/{n}", expected_revision=1),
         "scene": lambda uow, n: uow.scenes.configure(scene.scope, scene.settings.replace(agent=n), expected_revision=1),
         "new scene": lambda uow, n: uow.scenes.decide(GROUP, "denied", expected_revision=0),
-        "rule": lambda uow, n: uow.defaults.update(rules[0].id, Default(project="p"), expected_revision=1),
+        "rule": lambda uow, n: uow.defaults.update(rules[0].id, BindingDefaults(project="p"), expected_revision=1),
         "order": lambda uow, n: uow.defaults.reorder("bot", ids(rules[::-1]), expected_revision=3),
         "plan": lambda uow, n: uow.plans.update(plan.id, plan.details.replace(name=str(n)), expected_revision=1),
     }[subject]
@@ -92,7 +92,7 @@ def test_what_may_happen_once_happens_once(store, make, projects):
     started = make(RunFactory, plan__target=parent)
     for step, error in (
         (lambda uow, n: uow.projects.register("p", "/p"), errors.StateConflict),
-        (lambda uow, n: uow.defaults.add_for_chat("bot", 1, Default(project="p")), errors.Conflict),
+        (lambda uow, n: uow.defaults.add_for_chat("bot", 1, BindingDefaults(project="p")), errors.Conflict),
         (lambda uow, n: uow.side_topics.reserve(parent.scope, "m", parent=parent.id, creator=n), errors.Conflict),
         (lambda uow, n: uow.side_topics.set_root(topics[n].id, "r"), errors.OwnershipConflict),
         (lambda uow, n: (uow.side_topics.close, uow.side_topics.fail)[n](topics[0].id), errors.StateConflict),

@@ -20,7 +20,7 @@ def test_one_of_two_generations_gets_the_lease(store, runtimes, known):
 
 
 def test_one_of_two_takeovers_of_a_generation_gets_through(store, generation):
-    _, second = overtake(store, *[lambda uow: uow.runtimes.take_over(generation, process_is_gone=True)] * 2)
+    _, second = overtake(store, *[lambda uow: uow.runtimes.take_over(generation, previous_is_gone=True)] * 2)
     assert isinstance(second, errors.StateConflict)
 
 

@@ -30,13 +30,13 @@ def test_a_held_lease_blocks_for_ever_until_the_old_process_is_said_to_be_gone(s
     with pytest.raises(errors.OwnershipConflict, match=f"{generation.id}.*previous_is_gone"):
         runtimes.start("agent")
     with pytest.raises(errors.InvalidInput):
-        runtimes.take_over(generation, process_is_gone=False)
+        runtimes.take_over(generation, previous_is_gone=False)
     assert runtimes.start("other").state == "active"
-    runtimes.take_over(generation, process_is_gone=True)
+    runtimes.take_over(generation, previous_is_gone=True)
     assert (runtimes.lease("agent").state, runtimes.generation(generation.id).state) == ("clear", "contained")
     runtimes.start("agent")
     with pytest.raises(errors.StateConflict):
-        runtimes.take_over(generation, process_is_gone=True)
+        runtimes.take_over(generation, previous_is_gone=True)
 
 
 def test_containment_quarantines_the_lease(runtimes, turns, generation, written, restart):
@@ -138,7 +138,7 @@ def test_preparing_saves_the_provider_session_and_the_checkpoint_together(
             with pytest.raises(errors.Conflict, match=problem):
                 uow.turns.prepare(generation, **options)
     assert providers.find("agent").id == attempt.lineage and len(turns.attempts().items) == 2
-    assert [providers.drop("agent"), providers.drop("agent")] == [True, False]
+    assert [providers.delete("agent"), providers.delete("agent")] == [True, False]
 
 
 def test_a_generation_without_the_lease_cannot_save_a_provider_session(runtimes, turns, providers, generation):

@@ -101,16 +101,20 @@ def test_a_bad_block_never_reads_as_not_blocked(store, blocks, raw):
 
 def test_a_secret_is_made_once_and_the_install_id_is_stable(store, secrets, open_store):
     with store.read() as uow, pytest.raises(errors.InvalidInput, match="read unit"):
-        uow.secrets.get("s")
-    secret, install = secrets.get("s"), secrets.install_id()
+        uow.secrets.get_or_create("s")
+    secret, install = secrets.get_or_create("s"), secrets.install_id()
     with open_store().read() as uow:
-        assert (uow.secrets.get("s"), uow.secrets.install_id()) == (secret, install)
-    assert (len(secret), len(install), len(secrets.get("long", 64))) == (32, 32, 64) and secrets.get("t") != secret
+        assert (uow.secrets.get_or_create("s"), uow.secrets.install_id()) == (secret, install)
+    assert (len(secret), len(install), len(secrets.get_or_create("long", 64))) == (
+        32,
+        32,
+        64,
+    ) and secrets.get_or_create("t") != secret
 
 
 def test_first_reads_of_a_secret_at_once_agree(store, secrets):
-    first, second = overtake(store, *[lambda uow: uow.secrets.get("s")] * 2)
-    assert first == second == secrets.get("s")
+    first, second = overtake(store, *[lambda uow: uow.secrets.get_or_create("s")] * 2)
+    assert first == second == secrets.get_or_create("s")
     assert set(race_units(store, *[lambda uow: uow.secrets.install_id()] * 6)) == {secrets.install_id()}
 
 

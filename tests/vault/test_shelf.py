@@ -96,7 +96,12 @@ def test_a_value_that_would_not_come_back_is_refused(declare, notes):
 
 
 def test_a_category_is_declared_once(store, notes):
-    for target, category in ((store, NOTES), (store, "notes"), (notes.store, replace(NOTES, cap=1)), (store, [])):
+    for target, category in (
+        (store, NOTES),
+        (store, "notes"),
+        (notes.store, replace(NOTES, max_records=1)),
+        (store, []),
+    ):
         with pytest.raises(errors.InvalidInput, match="not declared"):
             target.run(lambda uow, category=category: uow.vault[category].put("k", Note()))
     for categories in (
@@ -107,7 +112,7 @@ def test_a_category_is_declared_once(store, notes):
     ):
         with pytest.raises(errors.InvalidInput):
             VaultPolicy(categories=categories)
-    for change in ({"model": dict}, {"cap": 0}, {"lifetime": 5}, {"when_full": "drop"}, {"version": 0}, {"name": 5}):
+    for change in ({"model": dict}, {"max_records": 0}, {"ttl": 5}, {"when_full": "drop"}, {"version": 0}, {"name": 5}):
         with pytest.raises(errors.InvalidInput):
             replace(NOTES, **change)
 
@@ -147,14 +152,14 @@ def test_a_merge_that_edits_in_place_is_stored_and_one_that_raises_is_not(notes)
 
 
 def test_a_full_category_evicts_what_was_written_longest_ago(declare):
-    notes = declare(cap=3, when_full="evict")
+    notes = declare(max_records=3, when_full="evict")
     fill(notes, "abcade")
     assert set(load(notes)) == set("ade")
 
 
 def test_a_full_category_refuses_but_takes_updates_and_counts_no_expired_record(declare, clock):
-    notes = declare(cap=2)
-    notes.put("a", Note(), lifetime=DAY), fill(notes, "bb")
+    notes = declare(max_records=2)
+    notes.put("a", Note(), ttl=DAY), fill(notes, "bb")
     with notes.store.unit_of_work() as uow, pytest.raises(errors.LimitExceeded, match="cap of 2"):
         uow.vault["notes"].put("c", Note())
     clock.advance(DAY), fill(notes, "c"), notes.delete("b"), fill(notes, "d")
@@ -162,13 +167,13 @@ def test_a_full_category_refuses_but_takes_updates_and_counts_no_expired_record(
 
 
 def test_a_cap_that_comes_later_counts_what_is_there(declare, notes):
-    capped = declare(cap=3, when_full="evict")
+    capped = declare(max_records=3, when_full="evict")
     fill(capped, "a"), fill(notes, "bcde"), fill(capped, "f")
     assert set(load(notes)) == set("def")
 
 
 def test_a_record_expires_also_for_a_store_that_lacks_its_category(declare, store, clock, raw):
-    notes = declare(lifetime=2 * DAY, cap=5)
+    notes = declare(ttl=2 * DAY, max_records=5)
     fill(notes, "ab"), clock.advance(DAY), fill(notes, "b"), clock.advance(DAY)
     assert (notes.read("a").status, notes.read("b").expires_at, notes.count()) == ("missing", clock() + DAY, 1)
     assert store.maintain().done["vault.expired"] == 1 == raw.value("SELECT count(*) FROM gw_vault")
@@ -229,7 +234,7 @@ def test_a_record_whose_key_is_missing_is_unavailable_and_never_overwritten(decl
 
 @pytest.mark.parametrize("cap", [None, 5])
 def test_racing_merges_adds_and_takes(declare, cap):
-    notes = declare(cap=cap)
+    notes = declare(max_records=cap)
     for _ in range(2):  # Of a missing record, and then of one that is there.
         overtake(notes.store, *[lambda uow: uow.vault["notes"].merge("n", count_up)] * 2)
     assert overtake(notes.store, *[lambda uow: uow.vault["notes"].add("k", Note())] * 2) == (True, False)
@@ -237,11 +242,11 @@ def test_racing_merges_adds_and_takes(declare, cap):
 
 
 def test_racing_writers_keep_to_the_cap(declare):
-    notes = declare(cap=2)
+    notes = declare(max_records=2)
     fill(notes, "a")
     _, second = overtake(notes.store, *(lambda uow, n=n: uow.vault["notes"].put(n, Note()) for n in range(2)))
     assert isinstance(second, errors.LimitExceeded)
-    notes = declare(cap=3, when_full="evict")
+    notes = declare(max_records=3, when_full="evict")
     assert (
         race_units(notes.store, *(lambda uow, n=n: uow.vault["notes"].put(n, Note()) for n in range(8))) == [None] * 8
     )
@@ -249,18 +254,18 @@ def test_racing_writers_keep_to_the_cap(declare):
 
 
 def test_only_a_merge_that_hands_back_its_argument_writes_nothing(declare, clock):
-    notes, start = declare(lifetime=2 * DAY), clock()
+    notes, start = declare(ttl=2 * DAY), clock()
     fill(notes, "abc"), clock.advance(DAY)
     (
         notes.merge("a", lambda old: old),
         notes.merge("b", Note.model_copy),
-        notes.merge("c", lambda old: old, lifetime=9 * DAY),
+        notes.merge("c", lambda old: old, ttl=9 * DAY),
     )
     assert [(notes.read(name).expires_at - start).days for name in "abc"] == [2, 3, 10]
 
 
 def test_a_refusing_category_never_evicts(declare):
-    notes = declare(cap=2)
+    notes = declare(max_records=2)
     fill(notes, "k")
     with notes.store.unit_of_work() as uow:
         uow.vault["notes"].merge("a", lambda _: uow.vault["notes"].put("b", Note()) or Note())
@@ -268,14 +273,14 @@ def test_a_refusing_category_never_evicts(declare):
 
 
 def test_maintenance_mends_a_count_after_rows_were_deleted_by_hand(declare, raw):
-    notes = declare(cap=2)
+    notes = declare(max_records=2)
     fill(notes, "ab"), raw("DELETE FROM gw_vault"), notes.store.maintain(), fill(notes, "cd")
     assert set(load(notes)) == set("cd")
 
 
 @only_postgres
 def test_maintenance_passes_over_a_category_that_is_being_written(declare, clock):
-    notes = declare(cap=5, lifetime=DAY)
+    notes = declare(max_records=5, ttl=DAY)
     fill(notes, "a"), clock.advance(DAY)
     with notes.store.unit_of_work() as uow:
         uow.vault["notes"].put("b", Note())
@@ -291,7 +296,7 @@ def test_a_damaged_id_keeps_nothing_from_loading(notes, raw):
 @only_postgres
 @pytest.mark.parametrize("remove", [lambda notes: notes.delete("a"), lambda notes: notes.clear()])
 def test_a_removal_waits_for_a_capped_category_before_it_takes_a_row(declare, remove):
-    notes = declare(cap=5)
+    notes = declare(max_records=5)
     notes.put("a", Note())
     with ThreadPoolExecutor(1) as thread, notes.store.unit_of_work() as uow:
         uow.vault["notes"].put("b", Note())

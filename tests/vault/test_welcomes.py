@@ -11,7 +11,7 @@ def test_a_welcome_is_retried_until_it_is_delivered(welcomes, clock):
     with pytest.raises(errors.StateConflict):
         welcomes.fail("w")
     clock.advance(MINUTE)
-    assert welcomes.take_due()["w"].attempts == 2 and welcomes.delivered("w") and welcomes.get("w") is None
+    assert welcomes.take_due()["w"].attempts == 2 and welcomes.mark_delivered("w") and welcomes.find("w") is None
     with pytest.raises(errors.NotFound):
         welcomes.fail("w")
 
@@ -21,13 +21,13 @@ def test_it_expires_when_its_lifetime_or_its_retries_run_out(open_store, clock):
     welcomes.add("tried", "peer", "m"), welcomes.add("untried", "peer", "m")
     assert list(welcomes.take_due(1)) == ["tried"] and welcomes.fail("tried", SECOND).state == "expired"
     clock.advance(300 * SECOND)
-    assert welcomes.take_due() == {} and (welcomes.get("untried").state, welcomes.get("untried").message) == (
+    assert welcomes.take_due() == {} and (welcomes.find("untried").state, welcomes.find("untried").message) == (
         "expired",
         None,
     )
     assert welcomes.add("tried", "peer", "again")
     clock.advance(DAY)
-    assert welcomes.get("untried") is None and welcomes.get("tried").message == "again"
+    assert welcomes.find("untried") is None and welcomes.find("tried").message == "again"
 
 
 def test_repair_at_startup(open_store, clock, raw):
@@ -42,7 +42,7 @@ def test_repair_at_startup(open_store, clock, raw):
     assert {name: one.expires_at - clock() for name, one in welcomes.take_due().items()} == dict.fromkeys(
         ("in flight", "no time", "untried"), 300 * SECOND
     )
-    assert (welcomes.get("ran out").state, welcomes.get("later").retry_at) == ("expired", clock() + DAY)
+    assert (welcomes.find("ran out").state, welcomes.find("later").retry_at) == ("expired", clock() + DAY)
 
 
 def test_one_of_two_takers_gets_a_welcome(store, welcomes):

@@ -11,7 +11,7 @@ from persistence.core.paging import Page
 from persistence.core.statements import Statement, Str
 from persistence.core.transaction import Transaction
 from persistence.errors import Conflict, StateConflict
-from persistence.groups.admission.records import Invite, InviteStatus, OwnJoin
+from persistence.groups.admission.records import Invite, InviteState, OwnJoin
 from persistence.groups.admission.tables import INVITES, JOIN_REQUESTS, InviteRow, JoinRequestRow
 from persistence.groups.policies import GroupPolicy
 from persistence.groups.tables import lock_group
@@ -67,8 +67,8 @@ class Invites:
     def drop_ledger(self, invite_id: Id) -> int:
         """Forget the requests of a revoked or expired invite, but for those being approved. Returns how many."""
         row = lock_invite(self._tx, invite_id)
-        if (status := status_of(row, self._tx.now())) not in ("revoked", "expired"):
-            raise StateConflict(f"The invite is {status}, so a replay could still get in. Revoke it first.")
+        if (state := invite_state(row, self._tx.now())) not in ("revoked", "expired"):
+            raise StateConflict(f"The invite is {state}, so a replay could still get in. Revoke it first.")
         _revoke(self._tx, row)  # Or a clock that steps back would open it again, with no ledger.
         return self._tx.change(_drop_ledger, row.id)
 
@@ -76,14 +76,14 @@ class Invites:
         return INVITES.get(self._tx, id=identifier(invite_id, "invite_id"))
 
     def _record(self, row: InviteRow) -> Invite:
-        return Invite.of(row, group=row.group_id, status=status_of(row, self._tx.now()))
+        return Invite._from_row(row, group=row.group_id, state=invite_state(row, self._tx.now()))
 
 
 def lock_invite(tx: Transaction, invite_id: Id) -> InviteRow:
     return INVITES.get(tx, "exclusive", id=identifier(invite_id, "invite_id"))
 
 
-def status_of(row: InviteRow, now: int) -> InviteStatus:
+def invite_state(row: InviteRow, now: int) -> InviteState:
     if row.revoked or row.expires_at <= now:
         return "revoked" if row.revoked else "expired"
     return "open" if row.uses < row.max_uses else "used_up"

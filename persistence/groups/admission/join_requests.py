@@ -5,7 +5,7 @@ from datetime import datetime
 from persistence.core.inputs import Id, identifier
 from persistence.core.paging import Page
 from persistence.errors import StateConflict
-from persistence.groups.admission.invites import lock_invite, status_of
+from persistence.groups.admission.invites import invite_state, lock_invite
 from persistence.groups.admission.records import Arrival, JoinRequest, RequestState
 from persistence.groups.admission.requests import Gate, Requests
 from persistence.groups.admission.tables import INVITES, JOIN_REQUESTS, InviteRow, JoinRequestRow
@@ -36,8 +36,8 @@ class JoinRequests(Requests[JoinRequestRow, JoinRequest]):
     def begin_approval(self, request_id: Id) -> JoinRequest:
         """Take one of the invite's uses. Add the member afterwards, and then call `approve`."""
         invite, row = self._lock_both(request_id, "begin approving")
-        if (status := status_of(invite, self._tx.now())) != "open":
-            raise StateConflict(f"The invite is {status}, so the request cannot be approved. Reject it.")
+        if (state := invite_state(invite, self._tx.now())) != "open":
+            raise StateConflict(f"The invite is {state}, so the request cannot be approved. Reject it.")
         JOIN_REQUESTS.open(self._tx, row, "body")  # A use must not go to a request that nobody can read.
         return self._move_with_use(invite, row, "begin approving", 1)
 
@@ -71,10 +71,10 @@ class JoinRequests(Requests[JoinRequestRow, JoinRequest]):
 
     def _lock_gate(self, gate: str) -> Gate:
         policy, invite = self._policy, lock_invite(self._tx, gate)
-        status = status_of(invite, self._tx.now())
+        state = invite_state(invite, self._tx.now())
         lapse_at = min(invite.expires_at, self._after(policy.request_ttl))
         caps = policy.max_invite_requests, policy.max_identity_requests
-        return Gate(None if status == "open" else status, invite.expires_at, lapse_at, *caps)
+        return Gate(None if state == "open" else state, invite.expires_at, lapse_at, *caps)
 
     def _record(self, row: JoinRequestRow) -> JoinRequest:
-        return JoinRequest.of(row, invite=row.gate, **self._shown(row, "body"))
+        return JoinRequest._from_row(row, invite=row.gate, **self._shown(row, "body"))

@@ -71,4 +71,4 @@ class Knocks(Requests[KnockRow, Knock]):
         return Gate(None if state == "open" else state, door.expires_at, self._after(policy.knock_ttl), *caps)
 
     def _record(self, row: KnockRow) -> Knock:
-        return Knock.of(row, door=row.gate, group=row.group_id, **self._shown(row, "body", "name", "note"))
+        return Knock._from_row(row, door=row.gate, group=row.group_id, **self._shown(row, "body", "name", "note"))

@@ -9,7 +9,7 @@ from persistence.core.inputs import IdField, Value
 from persistence.core.records import RowRecord
 from persistence.vault.records import Opaque
 
-InviteStatus = Literal["open", "used_up", "expired", "revoked"]
+InviteState = Literal["open", "used_up", "expired", "revoked"]
 RequestState = Literal["pending", "approving", "approved", "rejected", "lapsed"]
 
 
@@ -18,7 +18,7 @@ class Invite(RowRecord):
 
     id: str
     group: str
-    status: InviteStatus
+    state: InviteState
     max_uses: int
     uses: int
     created_at: datetime

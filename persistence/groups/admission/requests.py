@@ -57,10 +57,10 @@ class Requests(ABC, Generic[Q, R]):
         self._tx = tx
         self._policy = policy
 
-    def get(self, request_id: Id) -> R:
+    def get(self, request_id: Id, /) -> R:
         return self._record(self._rows.get(self._tx, id=identifier(request_id, "The id")))
 
-    def find(self, request_id: Id) -> R | None:
+    def find(self, request_id: Id, /) -> R | None:
         """Whatever became of it, for as long as the ledger remembers."""
         row = self._rows.find(self._tx, id=identifier(request_id, "The id"))
         return None if row is None else self._record(row)
@@ -72,11 +72,11 @@ class Requests(ABC, Generic[Q, R]):
         found = self._page([own, live], 1, None, False).items or self._page([own], 1, None, False).items
         return next(iter(found), None)
 
-    def count_ledger(self, gate: Id) -> int:
+    def count_ledger(self, gate: Id, /) -> int:
         """How many are remembered for an invite or door, without those that are approved or being approved."""
         return int(self._tx.value(_counting_ledger(self._model), identifier(gate, self._gate_name)))
 
-    def reject(self, request_id: Id) -> R:
+    def reject(self, request_id: Id, /) -> R:
         return self._record(self._move(self._lock(request_id), "reject"))
 
     @abstractmethod
@@ -112,7 +112,7 @@ class Requests(ABC, Generic[Q, R]):
         if known := rows.find(tx, id=name):
             if rows.differs(tx, known, whose):
                 raise OwnershipConflict(f"The {rows.subject} {name!r} came from someone else or another way. Drop it.")
-            return Arrival.of(known, created=False, state=shown_state(known, now))
+            return Arrival._from_row(known, created=False, state=shown_state(known, now))
         terms = self._lock_gate(whose["gate"])
         if private is not None:
             self._admit(terms, now, **whose)
@@ -120,7 +120,7 @@ class Requests(ABC, Generic[Q, R]):
             until = max(terms.expires_at, now + duration(self._policy.ledger_ttl, "ledger_ttl"))
         times = {"created_at": now, "expires_at": terms.lapse_at, "forget_at": until}
         state = "rejected" if private is None else "pending"
-        return Arrival.of(rows.insert(tx, id=name, **whose, state=state, **times, **private or {}), created=True)
+        return Arrival._from_row(rows.insert(tx, id=name, **whose, state=state, **times, **private or {}), created=True)
 
     def _admit(self, terms: Gate, now: int, gate: str, identity: str, key_package: str) -> None:
         tx, subject = self._tx, self._rows.subject

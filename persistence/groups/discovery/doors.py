@@ -70,7 +70,7 @@ class Doors:
         return DOORS.get(self._tx, lock, id=identifier(door_id, "door_id"))
 
     def _record(self, row: DoorRow) -> Door:
-        return Door.of(row, state=door_state(row, self._tx.now()), has_secret=row.secret is not None)
+        return Door._from_row(row, state=door_state(row, self._tx.now()), has_secret=row.secret is not None)
 
 
 def door_state(row: DoorRow, now: int) -> str:

@@ -36,7 +36,7 @@ class Listings:
         document = payloads.Encoded(LISTINGS.open(self._tx, row, "pending"))
         return self._update(row, published=document, pending=None, **times)
 
-    def retry_at(self, directory: Id, name: Id, at: datetime) -> Listing:
+    def set_retry_at(self, directory: Id, name: Id, at: datetime) -> Listing:
         """After a failure: it is not due, for a retry or a renewal, until then."""
         return self._update(lock_listing(self._tx, directory, name), retry_at=instant(at, "at"))
 
@@ -70,7 +70,7 @@ class Listings:
 
     def _record(self, row: ListingRow) -> Listing:
         documents = {name: LISTINGS.try_open(self._tx, row, name) for name in ("published", "pending")}
-        return Listing.of(row, withdrawn=_is_withdrawn(row), **documents)
+        return Listing._from_row(row, withdrawn=_is_withdrawn(row), **documents)
 
 
 def lock_listing(tx: Transaction, directory: Id, name: Id) -> ListingRow:

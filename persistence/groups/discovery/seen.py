@@ -86,7 +86,7 @@ def _make_newest(tx: Transaction, policy: GroupPolicy, row: SeenListingRow) -> N
 
 
 def _record(row: SeenListingRow | None) -> SeenListing | None:
-    return None if row is None or row.issued_at is None else SeenListing.of(row, kept=row.position is None)
+    return None if row is None or row.issued_at is None else SeenListing._from_row(row, kept=row.position is None)
 
 
 @Statement

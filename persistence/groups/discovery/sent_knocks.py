@@ -100,7 +100,7 @@ class SentKnocks:
         return shown_state(row, self._tx.now(), waiting=WAITING)
 
     def _record(self, row: SentKnockRow) -> SentKnock:
-        return SentKnock.of(row, state=self._state(row), group=row.group_id)
+        return SentKnock._from_row(row, state=self._state(row), group=row.group_id)
 
 
 @Statement

@@ -99,9 +99,11 @@ def plan_of(tx: Transaction, row: PlanRow) -> Plan:
         with suppress(Unreadable):
             brief, recurrence = PLANS.open(tx, row, "brief"), recurrence_of(row.recurrence)
             details = PlanDetails(**brief, project=row.project, recurrence=recurrence, paused=row.state == "paused")
-    return Plan.of(row, details=details)
+    return Plan._from_row(row, details=details)
 
 
 def run_of(tx: Transaction, row: RunRow) -> Run:
     brief, error = RUNS.try_open(tx, row, "brief") or {}, RUNS.try_open(tx, row, "error")
-    return Run.of(row, name=brief.get("name"), instructions=brief.get("instructions"), phase=row.state, error=error)
+    return Run._from_row(
+        row, name=brief.get("name"), instructions=brief.get("instructions"), phase=row.state, error=error
+    )

@@ -12,7 +12,7 @@ from persistence.errors import NotFound
 from persistence.routing.records import Binding, DefaultRule, Project, Route, Scene, SceneState, SideTopic
 from persistence.routing.schedules.records import Plan, PlanDetails, Run
 from persistence.routing.schedules.recurrence import Daily
-from persistence.routing.values import Anchor, Default, SceneSettings, TurnSettings
+from persistence.routing.values import Anchor, BindingDefaults, SceneSettings, TurnSettings
 from persistence.testing.factories.base import ScopeFactory, Stored, numbered, stored
 from persistence.unit_of_work import UnitOfWork
 
@@ -38,7 +38,7 @@ class AnchorFactory(Factory[Anchor]):
         model = Anchor
 
     message = numbered("message")
-    time = Sequence(lambda number: datetime.fromtimestamp(1_700_000_000 + number, UTC))
+    at = Sequence(lambda number: datetime.fromtimestamp(1_700_000_000 + number, UTC))
 
 
 class ProjectFactory(Stored[Project]):
@@ -128,7 +128,7 @@ class DefaultRuleFactory(Stored[DefaultRule]):
     def store(
         uow: UnitOfWork, app: str, chat: str | None, name_contains: str, project: Project | str, **fields: Any
     ) -> DefaultRule:
-        default = Default(project=_id(project), **fields)
+        default = BindingDefaults(project=_id(project), **fields)
         if chat is None:
             return uow.defaults.add_for_names(app, name_contains, default)
         return uow.defaults.add_for_chat(app, chat, default)
