@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import inspect
-import logging
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
@@ -12,15 +11,13 @@ from datetime import timedelta
 from typing import Any
 
 from persistence.core.clock import duration
-from persistence.core.transaction import describe
+from persistence.core.logs import describe, log
 from persistence.errors import InvalidInput, LeaseLost, QueryTimeout, StorageFull, StoreBusy, StoreUnavailable
 from persistence.messaging.queue import Queue, failure
 from persistence.messaging.records import Claim
 from persistence.messaging.rounds import Release, Verdict
 from persistence.store import Store
 from persistence.unit_of_work import UnitOfWork
-
-log = logging.getLogger("persistence")
 
 PASSING = (StoreBusy, StoreUnavailable, StorageFull, QueryTimeout)
 RETRY_SECONDS = 0.5

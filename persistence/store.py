@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 from persistence.audit.policies import AuditPolicy, TranscriptPolicy
 from persistence.core import joined, opening
 from persistence.core.clock import duration, new_id, random_id
-from persistence.core.inputs import Id, Value, checked, identifier, number
+from persistence.core.inputs import Id, flag, identifier, number
 from persistence.core.keys import Keys
 from persistence.core.reader import Reader
 from persistence.core.retention import MaintenanceReport, run_rules
@@ -19,6 +19,7 @@ from persistence.core.runner import Runner
 from persistence.core.signals import Signals
 from persistence.core.transaction import Context, Transaction
 from persistence.core.transactor import Transactor, Unit
+from persistence.core.values import Value, checked
 from persistence.dialects import Target, open_database
 from persistence.errors import InvalidInput, QueryTimeout, StoreBusy
 from persistence.groups.policies import GroupPolicy
@@ -93,7 +94,7 @@ class Store:
             _policy(vault, VaultPolicy),
             _policy(groups, GroupPolicy),
         )
-        keyring = given_or_from_env(keyring)
+        keyring, migrate, create = given_or_from_env(keyring), flag(migrate, "migrate"), flag(create, "create")
         if not all(source is None or callable(source) for source in (clock, ids)):
             raise InvalidInput("clock and ids must be functions that take no argument.")
         own_id = None if ids is None else lambda: identifier(ids(), "The id source's result")

@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from persistence.core.clock import duration
 from persistence.core.inputs import Id, identifier, number, optional_identifier
+from persistence.core.logs import log
 from persistence.core.signals import Alarm, topic
 from persistence.core.transaction import Transaction
 from persistence.delivery import PASSING, RETRY_SECONDS, Delivery, Handling
@@ -23,8 +24,6 @@ from persistence.messaging.records import DEFAULT_CONSUMER, Claim
 from persistence.messaging.rounds import Outcome, play_round
 from persistence.store import Store
 from persistence.unit_of_work import QUEUES, lanes_of, lanes_type
-
-log = logging.getLogger("persistence")
 
 # How soon to come back to a lane that another transaction had locked.
 _SOON = 0.05

@@ -31,7 +31,7 @@ L = TypeVar("L", bound=LogRow)
 T = TypeVar("T")
 # The length of a share's path.
 POOL, GROUP, SENDER = 1, 2, 3
-_MARKS = Counters("log")
+MARKS = Counters("log")
 # A cap is overshot by 1%, or by this many rows if that is less, so that no trim takes long.
 _MOST_SLACK = 500
 _MOST_REACH = 1024
@@ -68,7 +68,7 @@ class FairLog(Generic[L]):
         self._step = f"log {name}"  # After the events' step, whose lock a unit may have taken early.
         self._rows = rows
         owner = model.pool, model.group_id, model.sender
-        self._numbering = Numbering(model, _MARKS, name, *owner, size)
+        self._numbering = Numbering(model, MARKS, name, *owner, size)
         old = select(model.seq, *owner, size.label("size"), model.created_at).where(model.seq.is_not(None))
 
         @Statement

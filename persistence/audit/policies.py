@@ -4,8 +4,7 @@ from collections.abc import Callable
 from datetime import timedelta
 
 from persistence.audit.classes import AuditClass, AuditFacts, classify
-from persistence.core.inputs import Value
-from persistence.messaging.policies import Count, Span
+from persistence.core.values import Count, Span, Value
 
 
 class AuditPolicy(Value):

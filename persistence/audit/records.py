@@ -6,9 +6,9 @@ from typing import Any, Generic, TypeVar
 from pydantic import Field
 
 from persistence.audit.classes import AuditClass, Direction
-from persistence.core.inputs import Record
 from persistence.core.records import RowRecord
 from persistence.core.scope import Scope
+from persistence.core.values import Record
 
 T = TypeVar("T")
 

@@ -1,11 +1,12 @@
 """The `persistence` command: a thin shell around public functions."""
 
-from typing import Any
+from importlib.metadata import version
+from typing import Annotated, Any
 
 import typer
 
 from persistence.cli import bindings, dead, demo, erasing, health, keys, legacy, moving, schema, turns
-from persistence.cli.output import complain
+from persistence.cli.output import complain, say
 from persistence.errors import PersistenceError
 from persistence.sealing.redaction import redact
 
@@ -23,6 +24,19 @@ for command in (
     app.command()(command)
 for name, group in {"keys": keys, "dead": dead, "turns": turns, "bindings": bindings, "legacy": legacy}.items():
     app.add_typer(group.app, name=name)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        say(version("gateway-persistence"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")] = False,
+) -> None:
+    pass
 
 
 _UsageError: Any = typer.BadParameter.__base__  # Typer does not export it.

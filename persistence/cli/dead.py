@@ -82,8 +82,9 @@ def discard(
     """Give up a dead letter, and erase its content."""
     with open_existing(db, key_file) as store, store.unit_of_work() as uow:
         name, queue = _home(uow, message_id)
-        require(yes, "The message will never be delivered, and its content will be erased.")
         queue.discard(message_id, consumer=consumer)
+        # Afterwards, so that nobody is asked about what would be refused. Raising undoes it.
+        require(yes, "The message will never be delivered, and its content will be erased.")
     report({"queue": name, "id": message_id}, as_json, "The message is discarded.")
 
 

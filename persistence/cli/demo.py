@@ -23,7 +23,7 @@ def demo(
     with progress_bar("Delivering") as progress:
         result = run_demo(lines, db, keyring, progress)
     sentence = "The promise was kept." if result.promise_kept else "The promise was BROKEN."
-    report(result.model_dump(), as_json, sentence, table=result.model_dump())
+    report(result.model_dump(), as_json, sentence, {name.replace("_", " "): value for name, value in result})
     raise typer.Exit(0 if result.promise_kept else 1)
 
 

@@ -1,4 +1,3 @@
-import os
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +9,7 @@ from persistence.cli.options import Db, Json, KeyFile, Yes, keyring_in, open_exi
 from persistence.cli.output import complain, progress_bar, report, report_list
 from persistence.dialects import lasting_file
 from persistence.errors import InvalidInput
-from persistence.sealing.keyring import Keyring, given_or_from_env
+from persistence.sealing.keyring import Keyring, given_or_from_env, key_file_in_env
 
 app = typer.Typer(help="Manage the keys that seal content.", no_args_is_help=True)
 
@@ -27,7 +26,7 @@ def new(
     as_json: Json = False,
 ) -> None:
     """Make a key file. An existing one is never replaced."""
-    path = file or key_file or os.environ.get("PERSISTENCE_KEY_FILE") or "gateway.keys"
+    path = file or key_file or key_file_in_env() or "gateway.keys"
     keyring = Keyring.new_file(path, sqlcipher=sqlcipher, keys_of=keyring_in(old))
     sentence = f"Wrote key {keyring.primary.id} to {keyring.path}. Back it up: nothing opens without it."
     report({"id": keyring.primary.id, "path": str(keyring.path)}, as_json, sentence)

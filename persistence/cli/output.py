@@ -50,7 +50,7 @@ def report(facts: object, as_json: bool, sentence: str, table: Mapping[str, obje
     if as_json:
         print_json(facts)
         return
-    print_table((name if "gw_" in name else name.replace("_", " "), value) for name, value in (table or {}).items())
+    print_table((table or {}).items())
     say(sentence)
 
 

@@ -33,6 +33,10 @@ def duration(value: timedelta, what: str, *, zero: bool = False) -> int:
     return _microseconds(value)
 
 
+def optional_duration(value: timedelta | None, what: str, *, zero: bool = False) -> int | None:
+    return None if value is None else duration(value, what, zero=zero)
+
+
 @lru_cache(maxsize=64)
 def _microseconds(value: timedelta) -> int:
     return min(value, _LONGEST) // _MICROSECOND

@@ -2,7 +2,7 @@
 
 from sqlalchemy import Executable, case, delete, select
 
-from persistence.core.retention import deleting, timed_rule
+from persistence.core.retention import deleting, forgetting_rule
 from persistence.core.statements import Int, Statement, Str
 from persistence.core.tables import CounterRow
 from persistence.core.transaction import Transaction
@@ -15,28 +15,28 @@ class Counters:
     """The numbers of one kind, so that one subject's names cannot reach another's."""
 
     def __init__(self, kind: str) -> None:
-        self._kind = kind
+        self.kind = kind
 
     def get(self, tx: Transaction, name: str) -> int | None:
-        value: int | None = tx.value(_get, self._kind, name, tx.now())
+        value: int | None = tx.value(_get, self.kind, name, tx.now())
         return value
 
     def add(self, tx: Transaction, name: str, step: int, ttl: int | None = None) -> int:
         """A number that is missing or has expired counts from zero."""
         now = tx.now()
-        return int(tx.value(_add, self._kind, name, step, now, None if ttl is None else now + ttl))
+        return int(tx.value(_add, self.kind, name, step, now, None if ttl is None else now + ttl))
 
     def raise_to(self, tx: Transaction, name: str, least: int, step: int = 0) -> int:
         """Set the number to the greater of itself and `least`, plus `step`."""
-        return int(tx.value(_raise_to, self._kind, name, least, step))
+        return int(tx.value(_raise_to, self.kind, name, least, step))
 
-    def clear(self, tx: Transaction, name: str) -> bool:
-        return tx.change(_clear, self._kind, name) > 0
+    def clear(self, tx: Transaction, name: str) -> None:
+        tx.change(_clear, self.kind, name)
 
     def clear_unlocked(self, tx: Transaction) -> set[str]:
         """Clear the numbers that no other transaction has locked, and return the names of the rest."""
-        tx.change(_clear_unlocked, self._kind)
-        return {name for (name,) in tx.rows(_names, self._kind)}
+        tx.change(_clear_unlocked, self.kind)
+        return {name for (name,) in tx.rows(_names, self.kind)}
 
 
 @Statement
@@ -82,9 +82,4 @@ def _names(kind: Str) -> Executable:
     return select(CounterRow.name).where(CounterRow.kind == kind)
 
 
-@Statement
-def _delete_expired(now: Int, limit: Int) -> Executable:
-    return deleting(CounterRow, limit, CounterRow.expires_at <= now, order_by=CounterRow.expires_at)
-
-
-RETENTION = timed_rule("counters", _delete_expired)
+RETENTION = forgetting_rule("counters", CounterRow, at="expires_at")

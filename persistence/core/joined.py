@@ -2,21 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from threading import get_ident
 from typing import Any
 
 from sqlalchemy import Connection, event
-from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.exc import MissingGreenlet, SQLAlchemyError
 from sqlalchemy.orm import Session, scoped_session
 
-from persistence.core.transaction import Commit, Context, Transaction, run_callbacks
+from persistence.core.logs import run_callbacks
+from persistence.core.transaction import Commit, Context, Transaction
 from persistence.core.transactor import Transactor
-from persistence.dialects.base import in_autocommit
+from persistence.dialects.base import Database, in_autocommit
 from persistence.dialects.link import Link
 from persistence.errors import InvalidInput, PersistenceError
 
 _FOLLOWER = "_persistence_follower"
 _DUE = "persistence.after_commit"
+_RUN_SYNC = "With an async one, put the whole `with store.join` block into a function for run_sync."
 
 
 @contextmanager
@@ -25,13 +28,13 @@ def join(transactor: Transactor, owner: Session | Connection) -> Iterator[Transa
     if isinstance(owner, scoped_session):
         owner = owner()
     if not isinstance(owner, Session | Connection):
-        raise InvalidInput("join takes a Session or a Connection. With an async one, call it inside run_sync.")
+        raise InvalidInput(f"join takes a Session or a Connection. {_RUN_SYNC}")
     with ExitStack() as stack:
         connection = _connection_of(owner, transactor)
         if not connection.dialect.is_async:  # Async connections of many tasks take turns on one thread.
             stack.callback(transactor.leave, get_ident(), stack)
             transactor.enter(get_ident(), stack)
-        link = Link(connection, database.translate)
+        link = Link(connection, partial(_translate, database))
         hand_back = link.guard(database.adopt, link)
         follower = _Follower.of(connection)
         tx = _JoinedTransaction(transactor.context, link, owner, follower)
@@ -49,7 +52,7 @@ def _connection_of(owner: Session | Connection, transactor: Transactor) -> Conne
             connection.begin()
         driver = connection.connection.dbapi_connection
     except (SQLAlchemyError, OSError) as error:
-        failure = database.translate(error)
+        failure = _translate(database, error)
     else:
         if connection.dialect.name != database.url.get_backend_name():
             failure = InvalidInput("That connection is to another kind of database. Use one to the store's.")
@@ -58,6 +61,12 @@ def _connection_of(owner: Session | Connection, transactor: Transactor) -> Conne
         else:
             return connection
     raise failure
+
+
+def _translate(database: Database, error: Exception) -> PersistenceError:
+    if isinstance(getattr(error, "orig", error), MissingGreenlet):
+        return InvalidInput(f"The connection cannot be used from here. {_RUN_SYNC}")
+    return database.translate(error)
 
 
 class _JoinedTransaction(Transaction):

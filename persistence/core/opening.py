@@ -47,7 +47,7 @@ def upgrade(target: Target | None = None, *, keyring: Keyring | None = None) -> 
 def open_to_upgrade(target: Target | None, keyring: Keyring | None = None) -> Database:
     # A store whose keyring has a file key refuses a plain file later.
     key = given_or_from_env(keyring).file_secret if keyring is not None or Keyring.is_in_env() else None
-    return open_database(target, timeout=5, key=key)
+    return open_database(target, key=key)
 
 
 def prepare_engine(engine: Any, keyring: Keyring | None = None) -> None:

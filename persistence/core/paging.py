@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
-from persistence.core.inputs import LARGEST_NUMBER, Record
+from persistence.core.inputs import LARGEST_NUMBER
+from persistence.core.values import Record
 from persistence.errors import InvalidInput
 
 T = TypeVar("T")

@@ -5,8 +5,8 @@ from functools import cache
 from typing import Any, Self
 
 from persistence.core.clock import optional_datetime
-from persistence.core.inputs import Record
 from persistence.core.scope import Scope, decode_scope
+from persistence.core.values import Record
 
 Convert = Callable[[Any], Any] | None
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Delete, Executable, delete, select, tuple_
 
-from persistence.core.inputs import Record
 from persistence.core.statements import Int, Statement
 from persistence.core.transaction import Transaction
+from persistence.core.values import Record
 
 # Rows in one transaction, so that no writer waits long.
 _BATCH = 250
@@ -28,11 +28,11 @@ def timed_rule(name: str, statement: Statement) -> Rule:
     return Rule(name, lambda tx, limit: tx.change(statement, tx.now(), limit))
 
 
-def forgetting_rule(name: str, model: Any, *where: Any) -> Rule:
-    """Deletes a model's rows once their `forget_at` has come."""
+def forgetting_rule(name: str, model: Any, *where: Any, at: str = "forget_at") -> Rule:
+    """Deletes a model's rows once the time in a column has come."""
 
     def forget(now: Int, limit: Int) -> Executable:
-        return deleting(model, limit, model.forget_at <= now, *where, order_by=model.forget_at)
+        return deleting(model, limit, getattr(model, at) <= now, *where, order_by=getattr(model, at))
 
     return timed_rule(name, Statement(forget))
 

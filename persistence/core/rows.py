@@ -7,7 +7,7 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any, Generic, Literal, TypeVar, cast
 
-from sqlalchemy import ColumnElement, Executable, Table, delete, select, tuple_, update
+from sqlalchemy import ColumnElement, Executable, Table, UniqueConstraint, delete, select, tuple_, update
 
 from persistence.core import payloads
 from persistence.core.inputs import number
@@ -31,7 +31,8 @@ class Rows(Generic[M]):
         self.subject = subject
         self._table = cast(Table, model.__table__)
         # Not by `seq`: it ends several indexes, and on a small table PostgreSQL would as soon read one of those whole.
-        self._key = ["id"] if "id" in self._table.c else self._table.primary_key.columns.keys()
+        unique = [one.columns.keys() for one in self._table.constraints if isinstance(one, UniqueConstraint)]
+        self._key = ["id"] if ["id"] in unique else self._table.primary_key.columns.keys()
         self._seals = {one.name: Seal(one) for one in sealed_columns(self._table)}
         self._statements: dict[tuple[object, ...], Statement] = {}
 

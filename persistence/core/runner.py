@@ -11,7 +11,8 @@ from time import monotonic, sleep
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-from persistence.core.transaction import Transaction, run_callbacks
+from persistence.core.logs import run_callbacks
+from persistence.core.transaction import Transaction
 from persistence.core.transactor import Transactor, Unit, plain_result
 from persistence.dialects.pool import Pool, busy, closed
 from persistence.errors import Deadlock, StoreBusy

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
 from pydantic import model_validator
 
-from persistence.core.inputs import Id, IdField, Value, identifier
+from persistence.core.inputs import Id, identifier
+from persistence.core.values import IdField, Value
 from persistence.errors import InvalidInput
 
 Kind = Literal["direct", "group", "topic"]

@@ -1,18 +1,16 @@
 """Wakes those who wait for a commit, in this process and in others."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from hashlib import blake2b
 from threading import Event, Lock, Thread
 
+from persistence.core.logs import log
 from persistence.dialects.base import Database
 from persistence.errors import PersistenceError
 from persistence.forks import ForkAware
-
-log = logging.getLogger("persistence")
 
 
 @lru_cache(maxsize=256)

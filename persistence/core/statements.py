@@ -3,7 +3,7 @@
 A function becomes a statement, and its annotations give the types of the parameters:
 
     @Statement
-    def lane_named(queue: Str, name: Str) -> Executable:
+    def lane_id(queue: Str, name: Str) -> Executable:
         return select(LaneRow.id).where(LaneRow.queue == queue, LaneRow.name == name)
 
 The same statement serves a batch: its leading parameters then become the columns of a table of arguments.
@@ -24,6 +24,8 @@ from sqlalchemy import (
     Select,
     Text,
     bindparam,
+    func,
+    or_,
     select,
 )
 from sqlalchemy.engine import Dialect
@@ -94,6 +96,21 @@ def extreme(column: Any, *where: Any, last: bool = False) -> ColumnElement[Any]:
     """Like `min` or `max`, but sure to be read from the end of an index."""
     ordered = select(column).where(*where, column.is_not(None)).order_by(column.desc() if last else column)
     return ordered.limit(1).scalar_subquery()
+
+
+def next_number(column: Any, *where: Any) -> ColumnElement[int]:
+    """One more than the highest, from 1."""
+    return func.coalesce(extreme(column, *where, last=True), 0) + 1
+
+
+def if_given(column: Any, parameter: ColumnElement[Any]) -> ColumnElement[bool]:
+    """The column equals the parameter, unless that is NULL."""
+    return or_(parameter.is_(None), column == parameter)
+
+
+def locking(query: Query, *, wait: bool = True, of: Any = None) -> Query:
+    """FOR NO KEY UPDATE, which lets others still refer to the rows. Without `wait`, locked rows are left out."""
+    return query.with_for_update(key_share=True, skip_locked=not wait, of=of)
 
 
 def _picker(positions: Sequence[int]) -> Callable[[Row], Row]:

@@ -1,8 +1,6 @@
 """What repositories work through: statements, sealing and the clock of one unit of work."""
 
-import logging
 import time
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,7 +13,7 @@ from sqlalchemy import Executable, select
 from sqlalchemy.orm import Session
 
 from persistence.core import payloads
-from persistence.core.clock import instant
+from persistence.core.clock import instant, new_id, random_id
 from persistence.core.keys import Keys
 from persistence.core.session import UnitSession
 from persistence.core.signals import Signals
@@ -28,7 +26,6 @@ from persistence.sealing.cipher import Sealer
 T = TypeVar("T")
 Writer = Callable[["Transaction", list[Any]], object]
 Mark = tuple[str, tuple[Any, ...], int, int]
-log = logging.getLogger("persistence")
 
 _MOST_POSTPONED = 32
 
@@ -40,9 +37,9 @@ class Context:
     database: Database
     keys: Keys
     signals: Signals
-    clock: Callable[[], datetime] | None
-    new_id: Callable[[], str]
-    random_id: Callable[[], str]
+    clock: Callable[[], datetime] | None = None
+    new_id: Callable[[], str] = new_id
+    random_id: Callable[[], str] = random_id
 
 
 @dataclass(slots=True)
@@ -305,22 +302,6 @@ class Transaction:
 
 def _read_only() -> InvalidInput:
     return InvalidInput("A read unit cannot write. Use store.unit_of_work() or store.run().")
-
-
-def run_callbacks(callbacks: list[Callable[[], object]]) -> None:
-    """The commit stands whatever they do, so an error is logged rather than raised."""
-    for callback in callbacks:
-        try:
-            callback()
-        except Exception as error:
-            log.error("An after_commit callback raised %s", describe(error))
-
-
-def describe(error: BaseException) -> str:
-    """An error's type and stack, for the log. Its message is left out, since it may quote content."""
-    frames = traceback.extract_tb(error.__traceback__)
-    stack = "".join(f'\n  File "{frame.filename}", line {frame.lineno}, in {frame.name}' for frame in frames)
-    return type(error).__name__ + stack
 
 
 @Statement

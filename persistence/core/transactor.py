@@ -7,7 +7,8 @@ from time import monotonic
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Generic, TypeVar
 
-from persistence.core.transaction import Commit, Context, Transaction, run_callbacks
+from persistence.core.logs import run_callbacks
+from persistence.core.transaction import Commit, Context, Transaction
 from persistence.dialects.pool import Pool
 from persistence.errors import InvalidInput, StoreUnavailable
 from persistence.forks import ForkAware

@@ -19,7 +19,7 @@ Target = str | os.PathLike[str] | URL | Engine
 _MEANT_AS_URL = re.compile(r"://|^\s*(postgres|sqlite)[\w+]*:|(^|\s)(host|dbname|password)=", re.IGNORECASE)
 
 
-def open_database(target: Target | None, timeout: float, create: bool = True, key: bytes | None = None) -> Database:
+def open_database(target: Target | None, timeout: float = 5, create: bool = True, key: bytes | None = None) -> Database:
     """With a `key`, a SQLite file is one that SQLCipher encrypts."""
     url, source = locate(target), target if isinstance(target, Engine) else None
     if url.get_backend_name().lower() != "sqlite":

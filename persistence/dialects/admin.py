@@ -3,7 +3,6 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
 from typing import cast
@@ -44,16 +43,8 @@ class Admin(ABC):
     def after_load(self, link: Link, table: str, serial: str | None) -> None:  # noqa: B027
         """Fit a table to the rows that were copied into it."""
 
-    @contextmanager
-    def _reading(self) -> Iterator[Link]:
-        database = self._database
-        with database.borrow(database.readers, monotonic() + database.timeout) as link:
-            link.guard(database.begin_read, link)
-            link.guard(database.hand_to_orm, link)
-            yield link
-
     def _ask(self, sql: str) -> list[Row]:
-        with self._reading() as link:
+        with self._database.reading() as link:
             return link.guard(link.command, sql)
 
 
@@ -75,7 +66,7 @@ class SqliteAdmin(Admin):
             yield from (line for line in text.splitlines() if line != "ok" and not line.startswith("***"))
 
     def copy_pages(self, into: Database, progress: Callable[[int, int], object]) -> None:
-        with self._reading() as source, into.borrow(into.writers, monotonic()) as target:
+        with self._database.reading() as source, into.borrow(into.writers, monotonic()) as target:
             # Takes the snapshot. Without one, the copy would start over at each write.
             source.guard(source.command, "PRAGMA schema_version")
             drivers = cast(SqliteLink, source).driver, cast(SqliteLink, target).driver

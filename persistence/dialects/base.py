@@ -179,11 +179,15 @@ class Database(ForkAware, ABC):
 
     def inspect(self, look: Callable[[Connection], T]) -> T:
         """Look at one snapshot through SQLAlchemy, whatever schema the database has."""
-        deadline = monotonic() + self.timeout
-        with self.borrow(self.readers, deadline) as link:
+        with self.reading() as link:
+            return link.guard(look, link.connection)
+
+    @contextmanager
+    def reading(self) -> Iterator[Link]:
+        with self.borrow(self.readers, monotonic() + self.timeout) as link:
             link.guard(self.begin_read, link)
             link.guard(self.hand_to_orm, link)
-            return link.guard(look, link.connection)
+            yield link
 
     @contextmanager
     def borrow(self, pool: Pool, deadline: float) -> Iterator[Link]:

@@ -11,7 +11,7 @@ from persistence.errors import StoreBusy, StoreUnavailable
 def busy() -> StoreBusy:
     return StoreBusy(
         "The database stayed busy for longer than busy_timeout, and nothing was written. "
-        "Try again, and keep units of work short."
+        "Try again, and keep units of work short. Inside a transaction of your own, use store.join."
     )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from sqlalchemy import Executable, select
 
 from persistence.core import payloads
+from persistence.core.filters import Filters
 from persistence.core.inputs import LARGEST_NUMBER, Id, identifier, number, optional_identifier
 from persistence.core.paging import Page
 from persistence.core.statements import Statement
@@ -36,8 +37,7 @@ class Comparisons:
     ) -> Page[Commitment]:
         tx = self._tx
         where = [AnswerRow.group_id == known_group(tx, group).id, AnswerRow.epoch == number(epoch, "epoch", least=0)]
-        if peer is not None:
-            where.append(AnswerRow.peer == identifier(peer, "peer"))
+        where += Filters(tx).matching(AnswerRow, peer=peer)
 
         def record(row: AnswerRow) -> Commitment:
             return Commitment._from_row(row, answer=ANSWERS.try_open(tx, row, "answer"))

@@ -1,10 +1,12 @@
 """A group's own fields, and its end."""
 
 from persistence.core.counters import Counters
-from persistence.core.inputs import Id, checked, flag, identifier, number, optional_identifier
+from persistence.core.filters import Filters
+from persistence.core.inputs import Id, flag, identifier, number, optional_identifier
 from persistence.core.paging import Page
 from persistence.core.revisions import check_revision, required, revise
 from persistence.core.transaction import Transaction
+from persistence.core.values import checked
 from persistence.errors import Conflict, StateConflict
 from persistence.groups import hops, tasks
 from persistence.groups.admission import invites
@@ -70,7 +72,7 @@ class Groups:
 
     def page(self, *, status: Id | None = None, limit: int = 50, cursor: str | None = None) -> Page[Group]:
         """By id."""
-        where = [] if status is None else [GroupRow.status == identifier(status, "status")]
+        where = Filters(self._tx).matching(GroupRow, status=status)
         return GROUPS.page(self._tx, where, ["id"], limit, cursor, self._record)
 
     def set_settings(self, group: Id, settings: GroupSettings, *, expected_revision: int) -> Group:

@@ -11,10 +11,11 @@ from sqlalchemy import Executable
 from persistence.audit.audit import Audit
 from persistence.core import payloads
 from persistence.core.clock import duration
+from persistence.core.filters import Filters
 from persistence.core.inputs import Id, choice, identifier, number, optional_identifier
 from persistence.core.paging import Page
 from persistence.core.scope import LaneName
-from persistence.core.statements import Int, Statement
+from persistence.core.statements import Int, Statement, locking
 from persistence.core.states import Move, StateMachine
 from persistence.errors import NotFound, StateConflict
 from persistence.groups.hold_caps import check_caps
@@ -125,8 +126,7 @@ class Holds:
         where = [state_is(HoldRow, choice(state, "state", HoldState), self._tx.now(), "expired")]
         if state == "pending":
             where.append(HoldRow.forget_at.is_(None))  # For the index.
-        if group is not None:
-            where.append(HoldRow.group_id == identifier(group, "group"))
+        where += Filters(self._tx).equal(group, "group", HoldRow.group_id)
         return HOLDS.page(self._tx, where, ["seq"], limit, cursor, self._record, oldest_first=True)
 
     def find_grant(self, group: Id, sender: Id, task: Id) -> TaskGrant | None:
@@ -287,4 +287,4 @@ def _grant(row: GrantRow) -> TaskGrant:
 @Statement
 def _due(now: Int, limit: Int) -> Executable:
     due = HOLDS.select().join(GroupRow).where(HoldRow.forget_at.is_(None), HoldRow.expires_at <= now)
-    return due.order_by(HoldRow.expires_at).limit(limit).with_for_update(of=GroupRow, key_share=True, skip_locked=True)
+    return locking(due.order_by(HoldRow.expires_at).limit(limit), wait=False, of=GroupRow)

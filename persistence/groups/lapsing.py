@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Executable, null, or_, update
+from sqlalchemy import ColumnElement, Executable, or_, update
 
 from persistence.core.retention import Rule, some_rows, timed_rule
 from persistence.core.statements import Int, Statement
+from persistence.core.tables import sealed_columns
 
 _PENDING = ("pending",)
 
@@ -31,9 +32,14 @@ def state_is(
     return stored & ~due if state in waiting else stored
 
 
-def lapsing_rule(name: str, model: Any, erased: Sequence[str], waiting: Sequence[str] = _PENDING) -> Rule:
+def erasing(model: Any) -> dict[str, None]:
+    """What has ended keeps nothing that is sealed."""
+    return dict.fromkeys(column.name for column in sealed_columns(model.__table__))
+
+
+def lapsing_rule(name: str, model: Any, waiting: Sequence[str] = _PENDING) -> Rule:
     def lapse(now: Int, limit: Int) -> Executable:
         due = some_rows(model, limit, in_any(model, waiting), model.expires_at <= now, order_by=model.expires_at)
-        return update(model).where(due).values(state="lapsed", **dict.fromkeys(erased, null()))
+        return update(model).where(due).values(state="lapsed", **erasing(model))
 
     return timed_rule(name, Statement(lapse))

@@ -4,11 +4,12 @@ from collections.abc import Iterable
 
 from sqlalchemy import Executable, null, update
 
-from persistence.core.inputs import Id, checked, identifier, many, number, words
+from persistence.core.inputs import Id, identifier, many, number, words
 from persistence.core.paging import Page
 from persistence.core.scope import join_parts, split_parts
 from persistence.core.statements import Statement, Str
 from persistence.core.transaction import Transaction
+from persistence.core.values import checked
 from persistence.errors import InvalidInput, StateConflict
 from persistence.groups.records import Member, MemberChanges, NewMember
 from persistence.groups.tables import MEMBERS, MemberRow, known_group, lock_group

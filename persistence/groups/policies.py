@@ -2,8 +2,7 @@
 
 from datetime import timedelta
 
-from persistence.core.inputs import Value
-from persistence.messaging.policies import Count, Span
+from persistence.core.values import Count, Span, Value
 
 
 class GroupPolicy(Value):

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from persistence.core.inputs import IdField, Record, Value, words
+from persistence.core.inputs import words
 from persistence.core.records import RowRecord
+from persistence.core.values import IdField, Record, Value
 from persistence.vault.records import Opaque, Tally
 
 Words = Annotated[

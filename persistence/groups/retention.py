@@ -17,13 +17,13 @@ _RULES = [
     forgetting_rule("holds.forgotten", HoldRow),
     forgetting_rule("task_grants.forgotten", GrantRow),
     forgetting_rule("agent_tasks.forgotten", AgentTaskRow),
-    lapsing_rule("join_requests.lapsed", JoinRequestRow, ["body"]),
+    lapsing_rule("join_requests.lapsed", JoinRequestRow),
     forgetting_rule("join_requests.forgotten", JoinRequestRow, ~in_any(JoinRequestRow, OPEN)),
     forgetting_rule("invites.forgotten", InviteRow, _UNUSED),
-    lapsing_rule("knocks.lapsed", KnockRow, ["body", "note", "name", "secret"]),
+    lapsing_rule("knocks.lapsed", KnockRow),
     forgetting_rule("knocks.forgotten", KnockRow, ~in_any(KnockRow, OPEN)),
     forgetting_rule("doors.forgotten", DoorRow),
-    lapsing_rule("sent_knocks.lapsed", SentKnockRow, ["secret"], WAITING),
+    lapsing_rule("sent_knocks.lapsed", SentKnockRow, WAITING),
     forgetting_rule("sent_knocks.forgotten", SentKnockRow),
 ]
 

@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Executable, delete, select
 from persistence.core.clock import duration
 from persistence.core.inputs import Id, flag, identifier, many, optional_identifier
 from persistence.core.retention import beyond_cap
-from persistence.core.statements import Int, Statement, Str, extreme
+from persistence.core.statements import Int, Statement, Str, next_number
 from persistence.core.transaction import Transaction
 from persistence.errors import InvalidInput, LimitExceeded, OwnershipConflict
 from persistence.groups.policies import GroupPolicy
@@ -101,7 +101,7 @@ class Tasks:
         }
         fresh = {
             "request_id": optional_identifier(request_id, "request_id"),
-            "position": (tx.value(_last_position, *owner.values()) or 0) + 1,
+            "position": tx.value(_next_position, *owner.values()),
             "forget_at": tx.now() + duration(policy.task_ttl, "task_ttl"),
         }
         row = AGENT_TASKS.ensure(tx, key, group_id=owner["group_id"], identity=owner["identity"], **fresh)
@@ -164,8 +164,8 @@ def _own(group: Any, requester: Any, agent: Any) -> list[ColumnElement[bool]]:
 
 
 @Statement
-def _last_position(group: Str, requester: Str, agent: Str) -> Executable:
-    return select(extreme(AgentTaskRow.position, *_own(group, requester, agent), last=True))
+def _next_position(group: Str, requester: Str, agent: Str) -> Executable:
+    return select(next_number(AgentTaskRow.position, *_own(group, requester, agent)))
 
 
 @Statement

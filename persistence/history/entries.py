@@ -129,7 +129,7 @@ class History:
         [lane], now = shards.lock([(name, DEFAULT_CONSUMER)]).values(), tx.now()
         if tx.change(_delete_unconsumed, name):
             writing.raise_revision(tx, name)
-        if lane.token is not None and (lane.ready_at or 0) <= now:
+        if lane.token is not None and lane.is_due(now):
             leases.lapse(shards, lane, now)
         for shard in shards.pending(lane):
             if lane.state_of(shard) != "leased":

@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 from pydantic import Field, SkipValidation
 
-from persistence.core.inputs import Id, Record, Value
+from persistence.core.inputs import Id
 from persistence.core.scope import Scope
+from persistence.core.values import Record, Value
 
 Delivery = Literal["pushed", "acked"]
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from sqlalchemy import Executable, case, literal, null, select
 
-from persistence.core.statements import Blob, Int, Statement, Str
+from persistence.core.statements import Blob, Int, Statement, Str, locking
 from persistence.core.transaction import Transaction
 from persistence.dialects.base import Database
 from persistence.dialects.link import Row
@@ -93,13 +93,13 @@ def add(tx: Transaction, name: str, exchanges: Sequence[Exchange], replaced: Map
 
 @Statement
 def _lock(name: Str) -> Executable:
-    return select(ConversationRow.name).where(ConversationRow.name == name).with_for_update(key_share=True)
+    return locking(select(ConversationRow.name).where(ConversationRow.name == name))
 
 
 @Statement
 def _lock_free(name: Str) -> Executable:
     row = select(ConversationRow.name).where(ConversationRow.name == name)
-    return row.with_for_update(key_share=True, skip_locked=True)
+    return locking(row, wait=False)
 
 
 @Statement

@@ -14,7 +14,7 @@ from claude_agent_sdk import (
     fold_session_summary,
 )
 
-from persistence.core.inputs import Value
+from persistence.core.values import Value
 from persistence.history.records import NewEntry
 from persistence.integrations.items import readable_items
 from persistence.store import Store

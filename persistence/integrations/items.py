@@ -1,11 +1,9 @@
 """What the agent SDKs get of a history."""
 
-import logging
 from typing import Any
 
+from persistence.core.logs import log
 from persistence.history.records import HistoryEntry
-
-log = logging.getLogger("persistence")
 
 
 def readable_items(entries: list[HistoryEntry]) -> list[Any]:

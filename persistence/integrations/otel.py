@@ -1,6 +1,5 @@
 """OpenTelemetry spans and metrics. None of them carries content, a chat's id or an error's text."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -11,13 +10,12 @@ from opentelemetry import metrics, trace
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 from opentelemetry.trace import SpanKind, StatusCode, Tracer, TracerProvider
 
+from persistence.core.logs import log
 from persistence.delivery import Defer
 from persistence.errors import PersistenceError
 from persistence.messaging.records import Claim, QueueStatus
 from persistence.store import Store
 from persistence.unit_of_work import QUEUES
-
-log = logging.getLogger("persistence")
 
 _GAUGES: dict[str, tuple[str, Callable[[QueueStatus], float]]] = {
     "depth": ("{message}", lambda queue: queue.depth),

@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import BigInteger, ColumnElement, Executable, case, cast, func, select
 from sqlalchemy.orm import aliased
 
-from persistence.core.statements import Int, Statement, Str
+from persistence.core.statements import Int, Statement, Str, locking
 from persistence.errors import LimitExceeded
 from persistence.messaging.lanes import Lane, Lanes, Stored
 from persistence.messaging.tables import LaneRow, MessageRow
@@ -70,7 +70,7 @@ def _oldest_unclaimed(lane_id: Int) -> Executable:
 def _lane_with_oldest(queue: Str) -> Executable:
     first = _first_unclaimed()
     waiting = select(LaneRow.id).where(LaneRow.queue == queue, LaneRow.size > 0, first.is_not(None))
-    return waiting.order_by(first).limit(1).with_for_update(of=LaneRow, key_share=True, skip_locked=True)
+    return locking(waiting.order_by(first).limit(1), wait=False, of=LaneRow)
 
 
 @Statement

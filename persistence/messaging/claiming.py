@@ -1,23 +1,21 @@
 """Chooses the lanes that have waited longest, and leases the messages at their fronts."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from sqlalchemy import Executable, false, func, select
+from sqlalchemy import Executable, false, select
 
 from persistence.core.clock import new_id
+from persistence.core.logs import log
 from persistence.core.scope import decode_lane
-from persistence.core.statements import Int, Query, Statement, Str, extreme
+from persistence.core.statements import Int, Query, Statement, Str, extreme, locking
 from persistence.errors import KeyUnavailable, Unreadable
 from persistence.messaging import leases
 from persistence.messaging.lanes import PAYLOAD, PROGRESS, Lane, Lanes, select_lanes
 from persistence.messaging.records import Claim, Place, Reason
 from persistence.messaging.tables import LaneRow, MessageRow
-
-log = logging.getLogger("persistence")
 
 # A message whose lease has run out this often may be what kills its worker.
 SUSPECT_LAPSES = 2
@@ -89,7 +87,7 @@ class Claiming:
         lanes = self.lanes
         last = [lane for lane in acked if lane.depth and not lane.paused]
         # The database still has their old lease, and offers them if that has run out.
-        seen = {lane.id for lane in acked if lane.ready_at is not None and lane.ready_at <= self.now}
+        seen = {lane.id for lane in acked if lane.is_due(self.now)}
         while wanted := limit - len(self._runs):
             found = [lane for lane in self._lock_ready(wanted + len(seen)) if lane.id not in seen][:wanted]
             ready = lanes.workable(found)
@@ -105,7 +103,8 @@ class Claiming:
                 yield lane, fronts[lane.id]
             if len(found) < wanted:
                 return
-            seen.update(lane.id for lane in found if self._looks_ready(lane))
+            # New leases are saved last, so the database would offer these again.
+            seen.update(lane.id for lane in found if lane.depth and lane.is_due(self.now))
 
     def _lock_ready(self, limit: int) -> list[Lane]:
         lanes, tx = self.lanes, self.lanes.tx
@@ -115,10 +114,6 @@ class Claiming:
         return [
             Lane(*row) for row in tx.query(_select_ready(lanes.queue, self.consumer, self.now, limit).where(others))
         ]
-
-    def _looks_ready(self, lane: Lane) -> bool:
-        """Whether the database would offer the lane again, since new leases are saved last."""
-        return lane.depth > 0 and lane.ready_at is not None and lane.ready_at <= self.now
 
     def _deliverable(self, lane: Lane, front: list[_Front]) -> list[_Opened]:
         """The next run of a lane. What can never be delivered becomes a dead letter on the way."""
@@ -195,33 +190,10 @@ class Claiming:
         return claims[::-1]
 
 
-def promote_scheduled(lanes: Lanes, now: int, limit: int = _MOST_TIDIED) -> int:
-    """Let the messages whose time has come join their lanes."""
-    due = [(lane, message) for lane, message in lanes.lock_due(_due, now, limit) if message.state == "scheduled"]
-    for lane, message in due:
-        lanes.line_up(lane, message, now)
-    lanes.save(lane for lane, _ in due)
-    return len(due)
-
-
 def next_due(lanes: Lanes, consumer: str) -> int | None:
     """When a claim may next find something."""
     [times] = lanes.tx.rows(_next_due, lanes.queue, consumer)
     return min((time for time in times if time is not None), default=None)
-
-
-def select_due(queue: Any, state: str, now: Any, limit: Any) -> Query:
-    """The messages in a state whose `due_at` has passed. It locks their lanes, and skips locked ones."""
-    # Joined so that the index on lanes does not apply, which after an idle spell looks free to read whole.
-    due = select(MessageRow.id, MessageRow.consumer, MessageRow.lane_id)
-    due = due.join(LaneRow, LaneRow.id == func.coalesce(MessageRow.lane_id, 0))
-    due = due.where(MessageRow.queue == queue, MessageRow.state == state, MessageRow.due_at <= now)
-    return due.order_by(MessageRow.due_at).limit(limit).with_for_update(of=LaneRow, key_share=True, skip_locked=True)
-
-
-@Statement
-def _due(queue: Str, now: Int, limit: Int) -> Executable:
-    return select_due(queue, "scheduled", now, limit).order_by(MessageRow.id)
 
 
 def _running(queue: Any, consumer: Any) -> list[Any]:
@@ -231,7 +203,7 @@ def _running(queue: Any, consumer: Any) -> list[Any]:
 def _select_ready(queue: Any, consumer: Any, now: Any, limit: Any) -> Query:
     ready = select_lanes().where(*_running(queue, consumer), LaneRow.ready_at <= now)
     longest_first = ready.order_by(LaneRow.ready_at, LaneRow.turn).limit(limit)
-    return longest_first.with_for_update(key_share=True, skip_locked=True)
+    return locking(longest_first, wait=False)
 
 
 @Statement

@@ -5,15 +5,15 @@ from functools import partial
 from hashlib import blake2b
 from typing import Any
 
-from sqlalchemy import Executable, delete, func, select
+from sqlalchemy import Executable, delete, select
 from sqlalchemy.orm import aliased
 
 from persistence.core import payloads
 from persistence.core.clock import duration
 from persistence.core.inputs import LARGEST_NUMBER, Id, identifier
-from persistence.core.retention import Rule, beyond_cap, deleting, timed_rule, trim_is_due
+from persistence.core.retention import Rule, beyond_cap, deleting, forgetting_rule, trim_is_due
 from persistence.core.scope import KeyName, encode_key
-from persistence.core.statements import Blob, Bool, Int, Statement, Str, extreme
+from persistence.core.statements import Blob, Bool, Int, Statement, Str, next_number
 from persistence.core.tables import Seal
 from persistence.core.transaction import Transaction
 from persistence.dialects.base import Database
@@ -24,6 +24,7 @@ from persistence.messaging.tables import DedupRow
 DEFAULT_NAMESPACE = "default"
 _LARGEST_VALUE = 64 << 10
 _VALUE = Seal(DedupRow.value)
+_EXPIRED = forgetting_rule("dedup.expired", DedupRow, at="expires_at")
 
 
 class Dedup:
@@ -76,9 +77,8 @@ class Dedup:
 
 
 def dedup_rules(policy: DedupPolicy) -> list[Rule]:
-    expired = timed_rule("dedup.expired", _delete_expired)
     return [
-        expired,
+        _EXPIRED,
         *(Rule(f"dedup.capped.{space}", partial(_trim, space, cap)) for space, cap in policy.max_keys.items()),
     ]
 
@@ -92,10 +92,8 @@ def _upsert(
     db: Database, digest: Str, namespace: Str, expires_at: Int, value: Blob, now: Int, overwrite: Bool
 ) -> Executable:
     other = aliased(DedupRow)
-    last = extreme(other.seq, other.namespace == namespace, last=True)
-    insert = db.insert(DedupRow).values(
-        digest=digest, namespace=namespace, seq=func.coalesce(last, 0) + 1, expires_at=expires_at, value=value
-    )
+    seq = next_number(other.seq, other.namespace == namespace)
+    insert = db.insert(DedupRow).values(digest=digest, namespace=namespace, seq=seq, expires_at=expires_at, value=value)
     replace = {name: insert.excluded[name] for name in ("seq", "expires_at", "value")}
     return insert.on_conflict_do_update(
         index_elements=["digest"], set_=replace, where=overwrite | (DedupRow.expires_at <= now)
@@ -115,11 +113,6 @@ def _forget(digest: Str) -> Executable:
 @Statement
 def _clear(namespace: Str) -> Executable:
     return delete(DedupRow).where(DedupRow.namespace == namespace)
-
-
-@Statement
-def _delete_expired(now: Int, limit: Int) -> Executable:
-    return deleting(DedupRow, limit, DedupRow.expires_at <= now, order_by=DedupRow.expires_at)
 
 
 @Statement

@@ -2,7 +2,7 @@
 
 from sqlalchemy import Executable, select, true, update
 
-from persistence.core.statements import Bool, Statement, Str
+from persistence.core.statements import Bool, Statement, Str, locking
 from persistence.messaging.lanes import PENDING, Lanes, select_lanes
 from persistence.messaging.tables import LaneRow, MessageRow
 
@@ -24,7 +24,7 @@ def doubt_all(lanes: Lanes, park: bool, now: int) -> None:
 @Statement
 def _all_pending(queue: Str) -> Executable:
     pending = select_lanes().where(LaneRow.queue == queue, LaneRow.depth + LaneRow.outside > 0)
-    return pending.order_by(LaneRow.name, LaneRow.consumer).with_for_update(key_share=True)
+    return locking(pending.order_by(LaneRow.name, LaneRow.consumer))
 
 
 @Statement

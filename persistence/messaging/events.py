@@ -7,7 +7,7 @@ from typing import Any, Literal
 from sqlalchemy import Executable, delete, select, update
 
 from persistence.core.clock import to_datetime
-from persistence.core.inputs import Id, flag, identifier, many, number
+from persistence.core.inputs import Id, choice, flag, identifier, many, number
 from persistence.core.scope import LaneName, decode_lane, encode_lane
 from persistence.core.statements import Blob, Bool, Int, Query, Statement, Str
 from persistence.core.tables import Seal
@@ -44,13 +44,12 @@ class Events:
         id_ = tx.context.new_id() if event_id is None else identifier(event_id, "event_id")
         name = None if group is None else encode_lane(group, "group")
         sealed = tx.seal_value(data, _DATA.at(id_, kind, name or ""))
-        tx.change(_append, id_, kind, name, bool(human_only), tx.now(), sealed)
+        tx.change(_append, id_, kind, name, flag(human_only, "human_only"), tx.now(), sealed)
         tx.commit.last_steps[_STEP] = partial(number_pending, self._policy)
 
     def read(self, after: int = 0, limit: int = 200, *, view: View = "human") -> EventPage:
         """The events after a number, in order."""
-        if view not in ("human", "agent"):
-            raise InvalidInput("view must be 'human' or 'agent'.")
+        choice(view, "view", View)
         position, count = number(after, "after", least=0), number(limit, "limit")
         self._number_own()
         last = MARKS.get(self._tx, view) or 0  # First, so that every event up to it is seen or gone.

@@ -5,11 +5,11 @@ from typing import Unpack
 
 from sqlalchemy import Executable, exists, select
 
-from persistence.core.inputs import Id, identifier, many, number
+from persistence.core.inputs import Id, flag, identifier, many, number
 from persistence.core.paging import Page
 from persistence.core.retention import deleting
 from persistence.core.scope import LaneName, decode_lane, encode_lane
-from persistence.core.statements import Bool, Int, Statement, Str
+from persistence.core.statements import Bool, Int, Statement, Str, locking
 from persistence.dialects.base import Database
 from persistence.errors import InvalidInput
 from persistence.messaging import leases, lookup
@@ -36,7 +36,7 @@ class Inbox(Queue):
 
         A redelivery gives one to a consumer that it names anew, unless `late_copies` is False.
         """
-        lanes = self._lanes
+        lanes, late_copies = self._lanes, flag(late_copies, "late_copies")
         consumers = [consumer] if isinstance(consumer, str | int) else many(consumer, "consumer")
         names = sorted({identifier(name, "consumer") for name in consumers})
         if not names:
@@ -91,9 +91,10 @@ class Inbox(Queue):
 
     def take_unacknowledged(self, limit: int = 1000, *, settled_only: bool = True) -> list[Unacknowledged]:
         """The marked messages that can now be acknowledged upstream. Each is returned once."""
+        taken = self._lanes.tx.rows(_take, not flag(settled_only, "settled_only"), number(limit, "limit"))
         return [
             Unacknowledged(id=id_, lane=decode_lane(lane), sender=sender, key=key)
-            for id_, lane, sender, key in sorted(self._lanes.tx.rows(_take, not settled_only, number(limit, "limit")))
+            for id_, lane, sender, key in sorted(taken)
         ]
 
     def addressed(
@@ -107,7 +108,7 @@ class Inbox(Queue):
 @Statement
 def _lanes_of(consumer: Str) -> Executable:
     own = select_lanes().where(LaneRow.queue == "inbox", LaneRow.consumer == consumer)
-    return own.where(LaneRow.depth + LaneRow.outside > 0).order_by(LaneRow.name).with_for_update(key_share=True)
+    return locking(own.where(LaneRow.depth + LaneRow.outside > 0).order_by(LaneRow.name))
 
 
 @Statement

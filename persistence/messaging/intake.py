@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypedDict
 from sqlalchemy import Executable, case, func, select
 
 from persistence.core import payloads
-from persistence.core.clock import duration, optional_instant, ticks
-from persistence.core.inputs import Id, identifier, optional_identifier
+from persistence.core.clock import optional_duration, optional_instant, ticks
+from persistence.core.inputs import Id, flag, identifier, optional_identifier
 from persistence.core.scope import LaneName, encode_lane
 from persistence.core.statements import Blob, Bool, Int, Statement, Str
 from persistence.core.transaction import Transaction
@@ -79,21 +79,16 @@ def terms(
 ) -> Terms:
     policy, now = lanes.policy, lanes.tx.now()
     start = optional_instant(not_before, "not_before")
-    lifetime = _span(policy.ttl if ttl is None else ttl)
-    if held:
-        state, wait = "held", _span(ttl or policy.hold_ttl)
+    lifetime = optional_duration(policy.ttl if ttl is None else ttl, "ttl")
+    if flag(held, "held"):
+        state, wait = "held", optional_duration(ttl or policy.hold_ttl, "ttl")
     elif start is not None and start > now:
         state, wait = "scheduled", start - now
     else:
         state, wait = "queued", lifetime
     due_at = None if wait is None else now + wait
-    return Terms(
-        optional_identifier(sender, "sender"), state, now, start, lifetime, due_at, bool(at_most_once), bool(addressed)
-    )
-
-
-def _span(ttl: timedelta | None) -> int | None:
-    return None if ttl is None else duration(ttl, "ttl")
+    flags = flag(at_most_once, "at_most_once"), flag(addressed, "addressed")
+    return Terms(optional_identifier(sender, "sender"), state, now, start, lifetime, due_at, *flags)
 
 
 def put(lanes: Lanes, consumer: str, drafts: Sequence[Draft], common: Terms) -> list[Receipt]:

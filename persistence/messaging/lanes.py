@@ -14,13 +14,13 @@ from typing import Any
 from sqlalchemy import Executable, case, func, literal, null, select, update
 
 from persistence.core.clock import duration, ticks
-from persistence.core.retention import beyond_cap, some_rows
 from persistence.core.scope import decode_lane
 from persistence.core.signals import topic
-from persistence.core.statements import Blob, Bool, Int, Query, Statement, Str
+from persistence.core.statements import Blob, Bool, Int, Query, Statement, Str, locking
 from persistence.core.tables import Seal
 from persistence.core.transaction import Transaction
 from persistence.dialects.base import Database
+from persistence.messaging.discarding import discard_excess
 from persistence.messaging.events import Events
 from persistence.messaging.policies import EventPolicy, QueuePolicy
 from persistence.messaging.records import Claim, MessageState, Reason
@@ -28,6 +28,7 @@ from persistence.messaging.tables import UNIQUE_LANE, LaneRow, MessageRow
 
 PAYLOAD, PROGRESS, ERROR = Seal(MessageRow.payload), Seal(MessageRow.progress), Seal(MessageRow.error)
 
+DEAD_EVENT = "message.dead"
 PENDING = ("queued", "held", "scheduled")
 FINAL = ("acked", "cancelled", "dropped", "discarded")
 
@@ -54,6 +55,10 @@ class Lane:
     def ready(self, at: int) -> None:
         """Stand behind every lane that is ready by then."""
         self.ready_at, self.turn = at, ticks()
+
+    def is_due(self, now: int) -> bool:
+        """Whether a claim may take it: any lease or backoff has run out."""
+        return self.ready_at is not None and self.ready_at <= now
 
     def end_lease(self) -> None:
         self.token = self.leased_to = self.holder = None
@@ -223,7 +228,7 @@ class Lanes:
         self.write(message, erase=not self.policy.keep_dead_content and reason != "unreadable")
         about = {"queue": self.queue, "consumer": lane.consumer, "lane": decode_lane(lane.name), "id": message.id}
         data = {**about, "key": message.key, "reason": reason, "attempts": message.attempts}
-        Events(self.tx, self._events).append("message.dead", data)
+        Events(self.tx, self._events).append(DEAD_EVENT, data)
         if self.policy.max_dead:
             step = partial(discard_excess, self.queue, self.policy, limit=1000)
             self.tx.commit.last_steps[f"{self.queue} dead letters"] = step
@@ -259,25 +264,6 @@ class Lanes:
         return duration(self.policy.key_ttl, "key_ttl")
 
 
-def discard_excess(queue: str, policy: QueuePolicy, tx: Transaction, limit: int) -> int:
-    forget_at = tx.now() + duration(policy.key_ttl, "key_ttl")
-    return tx.change(_discard_excess, queue, policy.max_dead, forget_at, limit)
-
-
-def discarding(forget_at: Any, limit: Any, *where: Any, order_by: Any) -> Executable:
-    """Dead letters count in no lane's totals, so their lanes need no lock."""
-    chosen = some_rows(MessageRow, limit, *where, order_by=order_by)
-    erased = {"payload": null(), "progress": null(), "error": null()}
-    return update(MessageRow).where(chosen).values(state="discarded", due_at=forget_at, **erased)
-
-
-@Statement
-def _discard_excess(queue: Str, cap: Int, forget_at: Int, limit: Int) -> Executable:
-    dead = MessageRow.queue == queue, MessageRow.state == "dead", MessageRow.due_at.is_not(None)
-    excess = beyond_cap([MessageRow.due_at, MessageRow.id, MessageRow.consumer], cap, *dead)
-    return discarding(forget_at, limit, *excess, order_by=MessageRow.due_at)
-
-
 @Statement
 def _lock_or_create(db: Database, name: Str, consumer: Str, queue: Str) -> Executable:
     empty = dict.fromkeys(("tail", "depth", "outside", "size", "turn"), literal(0))
@@ -288,12 +274,12 @@ def _lock_or_create(db: Database, name: Str, consumer: Str, queue: Str) -> Execu
 
 @Statement
 def _lock_ids(lane_id: Int) -> Executable:
-    return select_lanes().where(LaneRow.id == lane_id).with_for_update(key_share=True)
+    return locking(select_lanes().where(LaneRow.id == lane_id))
 
 
 @Statement
 def _lock_free(lane_id: Int) -> Executable:
-    return select_lanes().where(LaneRow.id == lane_id).with_for_update(key_share=True, skip_locked=True)
+    return locking(select_lanes().where(LaneRow.id == lane_id), wait=False)
 
 
 @Statement

@@ -7,7 +7,7 @@ from sqlalchemy import Executable, select, update
 
 from persistence.core.clock import duration
 from persistence.core.signals import topic
-from persistence.core.statements import Blob, Int, Statement, Str
+from persistence.core.statements import Blob, Int, Statement, Str, locking
 from persistence.errors import StateConflict
 from persistence.messaging.lanes import ERROR, PROGRESS, Lane, Lanes, Stored
 from persistence.messaging.records import Claim
@@ -148,7 +148,7 @@ def _expire(queue: Str, consumer: Str, holder: Str, now: Int) -> Executable:
     held = select(LaneRow.id).where(
         LaneRow.queue == queue, LaneRow.consumer == consumer, LaneRow.ready_at > now, LaneRow.holder == holder
     )
-    free = held.with_for_update(key_share=True, skip_locked=True).correlate(None)
+    free = locking(held, wait=False).correlate(None)
     return update(LaneRow).where(LaneRow.id.in_(free)).values(ready_at=now)
 
 

@@ -10,7 +10,7 @@ from persistence.core.clock import to_datetime
 from persistence.core.inputs import number
 from persistence.core.paging import Listing, Page
 from persistence.core.scope import decode_lane
-from persistence.core.statements import Int, Query, Statement, Str
+from persistence.core.statements import Int, Query, Statement, Str, if_given
 from persistence.dialects.link import Row
 from persistence.errors import KeyUnavailable, Unreadable
 from persistence.messaging.lanes import ERROR, PAYLOAD, PENDING, Lanes, shown_state
@@ -165,8 +165,8 @@ def _in_state(state: str) -> Statement:
         found = _messages(
             *(MessageRow.queue == queue, MessageRow.state == state, MessageRow.id >= after_id),
             tuple_(MessageRow.id, MessageRow.consumer) > tuple_(after_id, after_consumer),
-            consumer.is_(None) | (MessageRow.consumer == consumer),
-            lane.is_(None) | (MessageRow.lane == lane),
+            if_given(MessageRow.consumer, consumer),
+            if_given(MessageRow.lane, lane),
         )
         return found.order_by(MessageRow.id, MessageRow.consumer).limit(limit)
 
@@ -226,7 +226,5 @@ def _one_lane(queue: Str, consumer: Str, name: Str) -> Executable:
 @Statement
 def _busy_lanes(queue: Str, consumer: Str, after_name: Str, after_consumer: Str, limit: Int) -> Executable:
     later = _lanes(queue).where(tuple_(LaneRow.name, LaneRow.consumer) > tuple_(after_name, after_consumer))
-    busy = later.where(
-        (LaneRow.depth + LaneRow.outside > 0) | LaneRow.paused, consumer.is_(None) | (LaneRow.consumer == consumer)
-    )
+    busy = later.where((LaneRow.depth + LaneRow.outside > 0) | LaneRow.paused, if_given(LaneRow.consumer, consumer))
     return busy.order_by(LaneRow.name, LaneRow.consumer).limit(limit)

@@ -11,7 +11,7 @@ from persistence.core.inputs import LARGEST_NUMBER
 from persistence.core.numbering import Numbering
 from persistence.core.retention import Rule, beyond_cap, deleting, trim_is_due
 from persistence.core.signals import topic
-from persistence.core.statements import Int, Statement, Str
+from persistence.core.statements import Int, Statement, Str, if_given
 from persistence.core.transaction import Transaction
 from persistence.messaging.policies import EventPolicy
 from persistence.messaging.tables import EventConsumerRow, EventRow, HiddenGroupRow, OwedEventRow
@@ -75,7 +75,7 @@ def owe(after: Int, only_to: Str) -> Executable:
     debts = select(EventConsumerRow.name, EventRow.agent_seq, EventRow.group_id).join_from(
         EventConsumerRow, EventRow, true()
     )
-    debts = debts.where(EventRow.agent_seq > after, only_to.is_(None) | (EventConsumerRow.name == only_to))
+    debts = debts.where(EventRow.agent_seq > after, if_given(EventConsumerRow.name, only_to))
     # The lock skips an event that is being removed, where the foreign key would fail on it.
     return insert(OwedEventRow).from_select(
         ["consumer", "agent_seq", "group_id"], debts.with_for_update(read=True, key_share=True, of=EventRow)

@@ -1,15 +1,11 @@
 """The limits and lifetimes of queues, events and dedup."""
 
 from datetime import timedelta
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import Field
 
-from persistence.core.inputs import LARGEST_NUMBER, IdField, Value
-
-Count = Annotated[int, Field(gt=0, le=LARGEST_NUMBER, strict=True)]
-Span = Annotated[timedelta, Field(gt=timedelta(0), strict=True)]
-Delay = Annotated[timedelta, Field(ge=timedelta(0), strict=True)]
+from persistence.core.values import Count, Delay, IdField, Span, Value
 
 
 class QueuePolicy(Value):

@@ -4,15 +4,16 @@ from collections.abc import Iterable
 from datetime import timedelta
 
 from persistence.core import payloads
-from persistence.core.clock import duration
+from persistence.core.clock import duration, optional_duration
 from persistence.core.inputs import Id, flag, identifier, many, number, optional_identifier
 from persistence.core.paging import Page
 from persistence.core.scope import LaneName, encode_lane
 from persistence.core.states import Move, StateMachine
 from persistence.errors import InvalidInput, LeaseLost, NotFound, StateConflict
 from persistence.messaging import leases, lookup
-from persistence.messaging.claiming import Claiming, promote_scheduled
+from persistence.messaging.claiming import Claiming
 from persistence.messaging.doubt import doubt_all
+from persistence.messaging.due import promote_scheduled
 from persistence.messaging.lanes import Lane, Lanes, Stored
 from persistence.messaging.records import DEFAULT_CONSUMER, Claim, LaneStatus, Message, MessageState, QueueStatus
 from persistence.sealing.redaction import error_text
@@ -243,8 +244,8 @@ class Queue:
 def failure(
     error: str | BaseException, delay: timedelta | None = None, permanent: bool = False, sent: bool = True
 ) -> leases.Failure:
-    wait = None if delay is None else duration(delay, "retry_after", zero=True)
-    return leases.Failure(payloads.encode(error_text(error)), wait, bool(permanent), bool(sent))
+    wait = optional_duration(delay, "retry_after", zero=True)
+    return leases.Failure(payloads.encode(error_text(error)), wait, flag(permanent, "permanent"), flag(sent, "sent"))
 
 
 def _lost() -> LeaseLost:

@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import Field, SkipValidation
 
-from persistence.core.inputs import Record
 from persistence.core.scope import Scope
+from persistence.core.values import Record
 
 DEFAULT_CONSUMER = "default"
 

@@ -4,7 +4,7 @@ from sqlalchemy import ColumnElement, Executable, case, update
 
 from persistence.core.inputs import LARGEST_NUMBER
 from persistence.core.statements import Int, Statement, Str
-from persistence.messaging.claiming import promote_scheduled, select_due
+from persistence.messaging.due import promote_scheduled, select_due
 from persistence.messaging.lanes import Lanes
 from persistence.messaging.tables import MessageRow
 

@@ -7,10 +7,11 @@ from sqlalchemy import Executable
 
 from persistence.core.clock import duration
 from persistence.core.retention import Rule, deleting
-from persistence.core.statements import Int, Statement, Str
+from persistence.core.statements import Int, Statement, Str, locking
 from persistence.core.transaction import Transaction
-from persistence.messaging.claiming import promote_scheduled, select_due
-from persistence.messaging.lanes import FINAL, Lanes, discard_excess, discarding, select_lanes
+from persistence.messaging.discarding import discard_excess, discarding
+from persistence.messaging.due import promote_scheduled, select_due
+from persistence.messaging.lanes import FINAL, Lanes, select_lanes
 from persistence.messaging.leases import lapse
 from persistence.messaging.policies import QueuePolicy
 from persistence.messaging.tables import LaneRow, MessageRow
@@ -84,7 +85,7 @@ def _delete_final(queue: Str, state: Str, now: Int, limit: Int) -> Executable:
 @Statement
 def _paused_and_lapsed(queue: Str, now: Int, limit: Int) -> Executable:
     lapsed = select_lanes().where(LaneRow.queue == queue, LaneRow.paused, LaneRow.token.is_not(None))
-    return lapsed.where(LaneRow.ready_at <= now).limit(limit).with_for_update(key_share=True, skip_locked=True)
+    return locking(lapsed.where(LaneRow.ready_at <= now).limit(limit), wait=False)
 
 
 @Statement

@@ -8,7 +8,8 @@ from sqlalchemy import Executable, select
 
 from persistence.core.statements import Int, Statement
 from persistence.messaging import leases
-from persistence.messaging.claiming import Claiming, next_due, promote_scheduled
+from persistence.messaging.claiming import Claiming, next_due
+from persistence.messaging.due import promote_scheduled
 from persistence.messaging.records import Claim
 from persistence.messaging.tables import LaneRow
 

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Executable, select, update
 
 from persistence.core import payloads
-from persistence.core.clock import duration, instant, to_datetime
+from persistence.core.clock import instant, optional_duration, to_datetime
 from persistence.core.counters import Counters
 from persistence.core.inputs import number
 from persistence.core.revisions import check_revision
@@ -22,6 +22,7 @@ from persistence.messaging.tables import StateRow
 
 _VALUE = Seal(StateRow.value)
 _COUNTERS, _WATERMARKS, _CLOCKS = Counters("counter"), Counters("watermark"), Counters("lamport")
+KINDS = _COUNTERS.kind, _WATERMARKS.kind, _CLOCKS.kind
 
 
 class State:
@@ -70,8 +71,7 @@ class State:
 
     def next(self, counter: KeyName, *, ttl: timedelta | None = None) -> int:
         """Count up, from 1. With a `ttl`, a counter that is unused for so long starts over."""
-        lifetime = None if ttl is None else duration(ttl, "ttl")
-        return _COUNTERS.add(self._tx, encode_key(counter, "counter"), 1, lifetime)
+        return _COUNTERS.add(self._tx, encode_key(counter, "counter"), 1, optional_duration(ttl, "ttl"))
 
     def counter(self, counter: KeyName) -> int:
         """The number that `next` last returned, or 0."""

@@ -6,7 +6,7 @@ from sqlalchemy import Executable, select
 
 from persistence.core.statements import Statement, Str
 from persistence.messaging import leases
-from persistence.messaging.lanes import Lane, Lanes
+from persistence.messaging.lanes import Lanes
 from persistence.messaging.records import MessageState
 from persistence.messaging.tables import LaneRow, MessageRow, lane_named
 
@@ -29,7 +29,7 @@ def withdraw(lanes: Lanes, message_id: str) -> set[str]:
     """Cancel, drop or discard each copy. Returns the states of those that are past it, such as leased or acked."""
     now, past = lanes.tx.now(), set()
     for lane, message in lanes.lock_copies(message_id, None):
-        if lane.state_of(message) == "leased" and _has_run_out(lane, now):
+        if lane.state_of(message) == "leased" and lane.is_due(now):
             leases.lapse(lanes, lane, now)
             message = lanes.lock_message(lane, message_id)
         if (state := lane.state_of(message)) in _ENDS:
@@ -38,10 +38,6 @@ def withdraw(lanes: Lanes, message_id: str) -> set[str]:
         else:
             past.add(state)
     return past
-
-
-def _has_run_out(lane: Lane, now: int) -> bool:
-    return lane.ready_at is not None and lane.ready_at <= now
 
 
 @Statement

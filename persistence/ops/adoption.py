@@ -9,8 +9,9 @@ from typing import Any, Literal, NamedTuple, Protocol
 from pydantic import BaseModel
 
 from persistence.core import payloads
-from persistence.core.inputs import Id, Record, identifier
+from persistence.core.inputs import Id, identifier
 from persistence.core.scope import KeyName, encode_key
+from persistence.core.values import Record
 from persistence.errors import InvalidInput, LimitExceeded, Unreadable
 from persistence.store import Store
 from persistence.unit_of_work import UnitOfWork

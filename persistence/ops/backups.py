@@ -20,7 +20,6 @@ from persistence.turns.tables import RUNTIMES
 from persistence.unit_of_work import UnitOfWork
 
 FilePath = str | os.PathLike[str]
-_TIMEOUT = 5
 
 
 def backup(store: Store, dest: FilePath, *, progress: Progress | None = None) -> CopyReport:
@@ -41,7 +40,7 @@ def restore(
     """Make a new store from a backup, which stays as it is. What was unsettled in it comes back as uncertain."""
     keyring, file, home = given_or_from_env(keyring), _file(backup), lasting_file(dest)
     with _drafting(home, keyring) as draft:
-        with closing(open_database(file, _TIMEOUT, create=False, key=keyring.file_secret)) as source:
+        with closing(open_database(file, create=False, key=keyring.file_secret)) as source:
             _copy_pages(source, draft, keyring, progress if home else None)
         with _verified(draft, keyring) as store:
             store.run(_doubt)
@@ -62,7 +61,7 @@ def _file(path: FilePath) -> Path:
 
 
 def _copy_pages(source: Database, draft: Path, keyring: Keyring, progress: Progress | None) -> None:
-    with closing(open_database(draft, _TIMEOUT, key=keyring.file_secret)) as target:
+    with closing(open_database(draft, key=keyring.file_secret)) as target:
         SqliteAdmin(source).copy_pages(target, progress or (lambda done, total: None))
 
 
@@ -91,7 +90,7 @@ def _drafting(dest: Path | None, keyring: Keyring) -> Iterator[Path]:
 
 
 def _publish(draft: Path, dest: Path, keyring: Keyring) -> None:
-    with closing(open_database(draft, _TIMEOUT, key=keyring.file_secret)) as database:
+    with closing(open_database(draft, key=keyring.file_secret)) as database:
         SqliteAdmin(database).leave_wal()
     _refuse_existing(dest)
     write_new(dest, b"")  # Of two who race for the name, one fails here. Not every file system has hard links.

@@ -6,11 +6,11 @@ from functools import cache
 from sqlalchemy import Boolean, Executable, Table, inspect
 
 from persistence.core import schema
-from persistence.core.inputs import Record
 from persistence.core.keys import Keys
 from persistence.core.statements import Statement
 from persistence.core.tables import VERSION_TABLE, RevisionRow
 from persistence.core.transaction import Commit, Context, Transaction
+from persistence.core.values import Record
 from persistence.dialects import Target, lasting_file, open_database
 from persistence.dialects.admin import admin_of
 from persistence.dialects.base import Database
@@ -49,7 +49,7 @@ def copy(store: Store, dest: Target, *, keyring: Keyring | None = None, progress
                 raise _not_empty()
             with database.upgrading() as connection:
                 migrations.apply(connection)
-                context = Context(database, keys, reading.context.signals, None, str, str)
+                context = Context(database, keys, reading.context.signals)
                 writing = Transaction(context, connection.info[Link], Commit())
                 if any(scan.next_keys(writing, (), None) for scan in scans):
                     raise _not_empty()

@@ -1,7 +1,6 @@
 """Removes all that is stored about one scope."""
 
 import json
-import logging
 from collections import Counter
 from contextlib import suppress
 from time import monotonic, sleep
@@ -12,12 +11,16 @@ from sqlalchemy import ColumnElement, and_, delete, exists, false, func, or_, se
 from persistence.audit import audit, transcript
 from persistence.audit.tables import AuditRow, GapRow, TranscriptRow
 from persistence.core.inputs import flag
+from persistence.core.logs import log
 from persistence.core.rows import Rows
 from persistence.core.scope import Scope, decode_key, encode_scope, join_parts
+from persistence.core.statements import locking
 from persistence.core.tables import CounterRow
 from persistence.errors import InvalidInput, NotFound
 from persistence.groups.tables import HoldRow
 from persistence.history.tables import ConversationRow, HistoryRow
+from persistence.messaging import state
+from persistence.messaging.lanes import DEAD_EVENT
 from persistence.messaging.tables import EventRow, HiddenGroupRow, LaneRow, MessageRow, StateRow, UnacknowledgedRow
 from persistence.routing.schedules.tables import PlanRow, RunRow
 from persistence.routing.tables import (
@@ -31,11 +34,11 @@ from persistence.routing.tables import (
     SideTopicRow,
 )
 from persistence.store import Store
+from persistence.turns.checkpoints import PARKED_EVENT
 from persistence.turns.tables import ATTEMPTS, AttemptRow, CheckpointRow, DispatchRow, ProviderRow
 from persistence.unit_of_work import UnitOfWork
+from persistence.vault.caps import SIZES
 from persistence.vault.tables import VaultRow, prefix
-
-log = logging.getLogger("persistence")
 
 _EVENTS = Rows(EventRow, "event")
 Condition = ColumnElement[bool]
@@ -126,7 +129,7 @@ class _Eraser:
         self._delete(SideTopicRow, self._among(SideTopicRow.id, list(gone)))
         # A project's deletion would wait for them for ever.
         deleting = select(ProjectRow.alias, ProjectRow.awaited).where(ProjectRow.awaited.is_not(None))
-        for alias, awaited in self._tx.query(deleting.with_for_update(key_share=True)) if gone else ():
+        for alias, awaited in self._tx.query(locking(deleting)) if gone else ():
             left = json.dumps([topic for topic in json.loads(awaited) if topic not in gone])
             self._change(update(ProjectRow).where(ProjectRow.alias == alias).values(awaited=left))
         self._delete(DefaultRow, self._whole_chat(DefaultRow))
@@ -142,19 +145,19 @@ class _Eraser:
     def _keyed(self) -> None:
         """State, counters and vault records whose key is the scope, or a tuple with it."""
         contains = self._tx.context.database.contains
-        of_state = CounterRow.kind.in_(("counter", "watermark", "lamport"))
+        of_state = CounterRow.kind.in_(state.KINDS)
         for column, *where in (StateRow.key,), (CounterRow.name, of_state):
             keys = self._session.scalars(select(column).where(contains(column, self._chat), *where))
             self._delete(column.class_, self._among(column, list(filter(self._is_in_key, keys))), *where)
         records = self._tx.query(select(VaultRow.category, VaultRow.path).where(contains(VaultRow.path, self._chat)))
         own = {path: name for name, path in records if self._is_in_key(path.removeprefix(prefix(name)))}
-        sizes = CounterRow.kind == "vault", self._among(CounterRow.name, list(own.values()))
+        sizes = CounterRow.kind == SIZES.kind, self._among(CounterRow.name, list(own.values()))
         self._change(delete(CounterRow).where(*sizes))  # The next writer counts anew.
         self._delete(VaultRow, self._among(VaultRow.path, list(own)))
 
     def _events(self) -> None:
         """Those of the scope as a group, and the library's own that speak of it."""
-        notices = select(EventRow.__table__).where(EventRow.type.in_(("message.dead", "turn.parked")))
+        notices = select(EventRow.__table__).where(EventRow.type.in_((DEAD_EVENT, PARKED_EVENT)))
         own = [row.id for row in self._session.execute(notices).all() if self._is_about(row)]
         self._delete(EventRow, self._named(EventRow.group_id) | self._among(EventRow.id, own))
         self._delete(HiddenGroupRow, self._named(HiddenGroupRow.group_id))

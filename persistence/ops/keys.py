@@ -9,10 +9,10 @@ from typing import Any, Literal
 from sqlalchemy import func, select
 
 from persistence.core.clock import duration
-from persistence.core.inputs import Record
 from persistence.core.rows import Rows
 from persistence.core.tables import KeyRow
 from persistence.core.transaction import Transaction
+from persistence.core.values import Record
 from persistence.dialects.admin import admin_of
 from persistence.errors import InvalidInput, StateConflict, StoreBusy, Unreadable
 from persistence.ops.resealing import reseal

@@ -3,7 +3,7 @@
 from sqlalchemy import func, select
 
 from persistence.core import schema
-from persistence.core.inputs import Record
+from persistence.core.values import Record
 from persistence.dialects.admin import admin_of
 from persistence.messaging.records import QueueStatus
 from persistence.store import Store

@@ -6,9 +6,9 @@ from functools import cache, partial
 
 from sqlalchemy import Executable, func, select, update
 
-from persistence.core.inputs import Record
-from persistence.core.statements import Statement
+from persistence.core.statements import Statement, locking
 from persistence.core.transaction import Transaction
+from persistence.core.values import Record
 from persistence.dialects.link import Row
 from persistence.errors import KeyUnavailable, Unreadable
 from persistence.ops.scanning import Meter, Progress, Scan, Under, sealed_scans
@@ -76,7 +76,7 @@ def _statements(scan: Scan) -> tuple[Statement, Statement]:
         return [column == value for column, value in zip(scan.key, key, strict=False)]
 
     def lock(*key) -> Executable:  # type: ignore[no-untyped-def]
-        return select(*scan.columns).where(*one_row(key)).with_for_update(key_share=True, skip_locked=True)
+        return locking(select(*scan.columns).where(*one_row(key)), wait=False)
 
     def write(*row) -> Executable:  # type: ignore[no-untyped-def]
         new = zip(scan.sealed, row[len(scan.key) :], strict=True)

@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from sqlalchemy import Executable, func, select, update
+from sqlalchemy import Executable, select, update
 
 from persistence.core.inputs import Id, identifier
 from persistence.core.revisions import check_revision
 from persistence.core.scope import decode_scope
-from persistence.core.statements import Statement, Str, extreme
+from persistence.core.statements import Statement, Str, next_number
 from persistence.core.transaction import Transaction
 from persistence.errors import NotFound, StateConflict
-from persistence.routing.filters import fold
 from persistence.routing.guards import enabled_project
+from persistence.routing.search import fold
 from persistence.routing.tables import BINDINGS, SCOPES, BindingRow
 from persistence.routing.values import Feedback, TurnSettings, feedback_columns, settings_columns
 
@@ -61,7 +61,7 @@ def add(tx: Transaction, project: str, scope: str, columns: dict[str, Any], acti
 def activate(tx: Transaction, row: BindingRow, now: int) -> BindingRow:
     """The caller holds the scope's lock and the binding's."""
     tx.change(_deactivate, row.scope)
-    number = tx.value(_last_activation, row.scope) + 1
+    number = tx.value(_next_activation, row.scope)
     return BINDINGS.update(tx, row, active_in=row.scope, activation=number, activated_at=now, archived_at=None)
 
 
@@ -76,5 +76,5 @@ def _deactivate(scope: Str) -> Executable:
 
 
 @Statement
-def _last_activation(scope: Str) -> Executable:
-    return select(func.coalesce(extreme(BindingRow.activation, BindingRow.scope == scope, last=True), 0))
+def _next_activation(scope: Str) -> Executable:
+    return select(next_number(BindingRow.activation, BindingRow.scope == scope))

@@ -15,10 +15,10 @@ from persistence.core.transaction import Transaction
 from persistence.errors import InvalidInput, OwnershipConflict, StateConflict
 from persistence.routing import activation, side_topics
 from persistence.routing.binding_records import active_binding, binding_of
-from persistence.routing.filters import Filters, fold
 from persistence.routing.guards import changeable_project
 from persistence.routing.records import Binding
 from persistence.routing.schedules import lifecycle
+from persistence.routing.search import fold, searching
 from persistence.routing.tables import BINDINGS, BindingRow
 from persistence.routing.values import (
     Anchor,
@@ -104,8 +104,7 @@ class Bindings:
     ) -> Page[Binding]:
         """Newest first. `id` is the binding's or its thread's."""
         where = (
-            Filters(self._tx)
-            .common(BindingRow, app, projects, chat, topic, since, before, text)
+            searching(self._tx, BindingRow, app, projects, chat, topic, since, before, text)
             .among(kinds, "kinds", BindingRow.kind, Kind)
             .equal(id, "id", BindingRow.id, BindingRow.thread)
             .whether(has_thread, "has_thread", BindingRow.thread.is_not(None))

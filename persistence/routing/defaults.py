@@ -6,12 +6,13 @@ from typing import Any
 from sqlalchemy import Executable
 
 from persistence.core.counters import Counters
-from persistence.core.inputs import Id, checked, identifier, many, words
+from persistence.core.inputs import Id, identifier, many, words
 from persistence.core.paging import Page
 from persistence.core.revisions import check_revision, required, revise
 from persistence.core.scope import Scope
 from persistence.core.statements import Statement, Str
 from persistence.core.transaction import Transaction
+from persistence.core.values import checked
 from persistence.errors import Conflict, InvalidInput, LimitExceeded
 from persistence.routing.guards import changeable_project
 from persistence.routing.records import DefaultRule, NameRules

@@ -7,10 +7,11 @@ from typing import Any
 
 from sqlalchemy import ColumnElement
 
-from persistence.core.inputs import Id, Record, checked, identifier, many
+from persistence.core.inputs import Id, identifier, many
 from persistence.core.revisions import check_revision
 from persistence.core.rows import M, Rows
 from persistence.core.transaction import Transaction
+from persistence.core.values import Record, checked
 from persistence.errors import Conflict, LimitExceeded, OwnershipConflict, StateConflict
 from persistence.routing.binding_records import binding_of
 from persistence.routing.guards import PROJECT_MOVES

@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from persistence.core.inputs import IdField, Record, Value
 from persistence.core.records import RowRecord
 from persistence.core.scope import Scope
+from persistence.core.values import IdField, Record, Value
 from persistence.routing.values import Anchor, BindingDefaults, ContextMode, Feedback, SceneSettings, TurnSettings
 
 SceneState = Literal["pending", "allowed", "denied"]

@@ -6,13 +6,13 @@ from typing import Any, Literal
 from sqlalchemy import Executable
 
 from persistence.core.clock import instant
+from persistence.core.filters import Filters
 from persistence.core.inputs import Id, choice, identifier, optional_identifier
 from persistence.core.paging import Page
 from persistence.core.scope import Scope, encode_scope
 from persistence.core.statements import Int, Statement, Str
 from persistence.core.transaction import Transaction
 from persistence.dialects.base import Database
-from persistence.routing.filters import Filters
 from persistence.routing.records import Account, Route
 from persistence.routing.tables import ACCOUNTS, ROUTES, RouteRow
 

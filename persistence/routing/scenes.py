@@ -4,12 +4,13 @@ from datetime import datetime
 from typing import Any
 
 from persistence.core.clock import instant
-from persistence.core.inputs import Id, checked, choice, identifier, words
+from persistence.core.filters import Filters
+from persistence.core.inputs import Id, choice, identifier, words
 from persistence.core.paging import Page
 from persistence.core.revisions import check_revision, required, revise
 from persistence.core.scope import Scope, encode_scope
 from persistence.core.transaction import Transaction
-from persistence.routing.filters import Filters
+from persistence.core.values import checked
 from persistence.routing.records import Scene, SceneState
 from persistence.routing.tables import SCENES, SCOPES, SceneRow
 from persistence.routing.values import SceneSettings

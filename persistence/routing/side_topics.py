@@ -6,16 +6,17 @@ from typing import Any
 
 from sqlalchemy import Executable
 
-from persistence.core.inputs import Id, checked, flag, identifier, optional_identifier
+from persistence.core.inputs import Id, flag, identifier, optional_identifier
 from persistence.core.paging import Page
 from persistence.core.scope import Scope
-from persistence.core.statements import Statement, Str
+from persistence.core.statements import Statement, Str, if_given, locking
 from persistence.core.states import Move, StateMachine
 from persistence.core.transaction import Transaction
+from persistence.core.values import checked
 from persistence.errors import Conflict, OwnershipConflict, StateConflict
-from persistence.routing.filters import Filters, fold
 from persistence.routing.guards import changeable_project
 from persistence.routing.records import SideTopic, SideTopicState
+from persistence.routing.search import fold, searching
 from persistence.routing.tables import BINDINGS, SIDE_TOPICS, BindingRow, SideTopicRow
 
 MOVES = StateMachine(
@@ -141,8 +142,7 @@ class SideTopics:
     ) -> Page[SideTopic]:
         """Newest first. `id` is the side topic's or its parent binding's."""
         where = (
-            Filters(self._tx)
-            .common(SideTopicRow, app, projects, chat, topic, since, before, text)
+            searching(self._tx, SideTopicRow, app, projects, chat, topic, since, before, text)
             .among(states, "states", SideTopicRow.state, SideTopicState)
             .equal(id, "id", SideTopicRow.id, SideTopicRow.parent)
             .whether(orphaned, "orphaned", SideTopicRow.project.is_(None))
@@ -178,5 +178,5 @@ def _rooted(row: SideTopicRow) -> SideTopicRow:
 
 @Statement
 def _lock_live(app: Str) -> Executable:
-    live = SIDE_TOPICS.select().where(SideTopicRow.ended_at.is_(None), app.is_(None) | (SideTopicRow.app == app))
-    return live.order_by(SideTopicRow.seq).with_for_update(key_share=True)
+    live = SIDE_TOPICS.select().where(SideTopicRow.ended_at.is_(None), if_given(SideTopicRow.app, app))
+    return locking(live.order_by(SideTopicRow.seq))

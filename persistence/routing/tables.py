@@ -1,11 +1,16 @@
 """The tables of scopes, scenes, routes, projects, bindings, side topics and defaults."""
 
+from typing import get_args
+
 from sqlalchemy import CheckConstraint, ForeignKey, ForeignKeyConstraint, Index, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column
 
 from persistence.core.rows import Rows
+from persistence.core.scope import Kind
 from persistence.core.tables import Base, clear, one_of, sealed
 from persistence.dialects.ddl import Serial, only
+from persistence.routing.records import SceneState, SideTopicState
+from persistence.routing.values import ReplyMode
 
 _WHOLE_SETTINGS = "(model IS NULL) = (effort IS NULL) AND (model IS NULL) = (tier IS NULL)"
 
@@ -14,7 +19,7 @@ class ScopeRow(Base):
     """Whoever adds or activates a binding holds this row's lock. `name` is the scope as a lane."""
 
     __tablename__ = "gw_scopes"
-    __table_args__ = (one_of("kind", "direct", "group", "topic"), UniqueConstraint("name", "kind"))
+    __table_args__ = (one_of("kind", *get_args(Kind)), UniqueConstraint("name", "kind"))
 
     name: Mapped[str] = clear(primary_key=True)
     kind: Mapped[str] = clear()
@@ -23,8 +28,8 @@ class ScopeRow(Base):
 class SceneRow(Base):
     __tablename__ = "gw_scenes"
     __table_args__ = (
-        one_of("state", "pending", "allowed", "denied"),
-        one_of("reply_mode", "admin", "mention", "hybrid", "all"),
+        one_of("state", *get_args(SceneState)),
+        one_of("reply_mode", *get_args(ReplyMode)),
         CheckConstraint("history_limit >= 2", name="history_limit"),
     )
 
@@ -156,7 +161,7 @@ class SideTopicRow(Searchable, Base):
     __table_args__ = (
         UniqueConstraint("id"),
         UniqueConstraint("source", "app"),
-        one_of("state", "creating", "open", "closed", "expired", "failed"),
+        one_of("state", *get_args(SideTopicState)),
         CheckConstraint("root IS NOT NULL OR (topic IS NULL AND state <> 'open')", name="root"),
         CheckConstraint("(ended_at IS NULL) = (state = 'creating' OR state = 'open')", name="ended"),
         Index("ix_gw_side_topics_root", "root", "chat", "app", unique=True, **only("root IS NOT NULL")),

@@ -7,10 +7,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, StrictBool, ValidationInfo
 
 from persistence.core.clock import instant, to_datetime
-from persistence.core.inputs import LARGEST_NUMBER, IdField, Value, checked, choice
+from persistence.core.inputs import LARGEST_NUMBER, choice
 from persistence.core.records import RowRecord
+from persistence.core.values import IdField, Value, checked
 from persistence.errors import InvalidInput
 
+ReplyMode = Literal["admin", "mention", "hybrid", "all"]
 ContextMode = Literal["current_only", "catch_up"]
 
 
@@ -47,7 +49,7 @@ class Anchor(Value):
 
 class SceneSettings(Value, RowRecord):
     agent: IdField | None = None
-    reply_mode: Literal["admin", "mention", "hybrid", "all"] = "admin"
+    reply_mode: ReplyMode = "admin"
     history_limit: Annotated[int, Field(ge=2, le=LARGEST_NUMBER, strict=True)] = 50
     force_history: StrictBool = False
     download_media: StrictBool = False

@@ -59,7 +59,7 @@ class Keyring:
         """The keys in `PERSISTENCE_KEYS`, or else in the file that `PERSISTENCE_KEY_FILE` names."""
         if text := os.environ.get("PERSISTENCE_KEYS", "").strip():
             return cls(keyfile.parse(text, "PERSISTENCE_KEYS"))
-        if path := os.environ.get("PERSISTENCE_KEY_FILE", "").strip():
+        if path := key_file_in_env():
             return cls.from_file(path)
         raise KeyUnavailable(
             "No keys were given. Make a key file with `persistence keys new FILE`, then pass keyring= "
@@ -131,6 +131,10 @@ class Keyring:
 
     def __repr__(self) -> str:
         return f"Keyring({', '.join(self.ids)})"
+
+
+def key_file_in_env() -> str:
+    return os.environ.get("PERSISTENCE_KEY_FILE", "").strip()
 
 
 def given_or_from_env(keyring: Keyring | None) -> Keyring:

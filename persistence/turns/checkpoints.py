@@ -12,6 +12,8 @@ from persistence.turns.records import OUTCOMES, RESTART, Outcome, decode_source
 from persistence.turns.retention import forget_at
 from persistence.turns.tables import ATTEMPTS, CHECKPOINTS, AttemptRow
 
+PARKED_EVENT = "turn.parked"
+
 # What these kinds say of how the attempt went, whatever was said before.
 _VERDICTS = {"reply_failed": "failed", "stop_cleaned_up": "interrupted"}
 
@@ -105,7 +107,7 @@ class Log:
             dispatches.follow(tx, row, replayable)
         if last.kind == "contained":
             about = {"attempt": row.id, "runtime": row.runtime, "source": decode_source(row.source)}
-            self._events.append("turn.parked", {**about, "reason": last.reason})
+            self._events.append(PARKED_EVENT, {**about, "reason": last.reason})
         if row.steers and last.kind == "accepted":
             if turn := ATTEMPTS.find(tx, id=row.steers):
                 self._share_fate(turn, row)

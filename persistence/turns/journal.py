@@ -4,14 +4,15 @@ from datetime import timedelta
 from typing import Unpack
 
 from persistence.core.clock import duration
-from persistence.core.inputs import Id, checked, choice, flag, identifier, optional_identifier, words
+from persistence.core.filters import Filters
+from persistence.core.inputs import Id, choice, flag, identifier, optional_identifier, words
 from persistence.core.paging import Page
 from persistence.core.transaction import Transaction
+from persistence.core.values import checked
 from persistence.errors import Conflict, InvalidInput, OwnershipConflict, StateConflict
 from persistence.messaging.events import Events
 from persistence.messaging.inbox import Inbox
 from persistence.messaging.records import Claim
-from persistence.routing.filters import Filters
 from persistence.turns import dispatches, fence, preparing, reconciling
 from persistence.turns.checkpoints import Log, Step, checked_step
 from persistence.turns.decision import decide, require

@@ -2,7 +2,8 @@
 
 from typing import NamedTuple, TypedDict
 
-from persistence.core.inputs import Id, checked, choice, identifier, optional_identifier
+from persistence.core.inputs import Id, choice, identifier, optional_identifier
+from persistence.core.values import checked
 from persistence.errors import Conflict, InvalidInput, LeaseLost, OwnershipConflict, StateConflict
 from persistence.messaging.records import Claim
 from persistence.turns import dispatches, fence, providers

@@ -1,7 +1,8 @@
 """The agent's own sessions, and whether each is still the one that it was."""
 
-from persistence.core.inputs import Id, checked, identifier
+from persistence.core.inputs import Id, identifier
 from persistence.core.transaction import Transaction
+from persistence.core.values import checked
 from persistence.errors import Conflict
 from persistence.turns import fence
 from persistence.turns.records import Generation, Lineage, ProviderSession

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, PlainValidator
 
-from persistence.core.inputs import Id, IdField, Record, Value, words
+from persistence.core.inputs import Id, words
 from persistence.core.records import RowRecord
 from persistence.core.scope import join_parts, split_parts
+from persistence.core.values import IdField, Record, Value
 from persistence.errors import InvalidInput
 from persistence.messaging.records import Claim
 

@@ -19,7 +19,7 @@ from persistence.errors import LimitExceeded
 from persistence.vault.policies import Category
 from persistence.vault.tables import VaultRow, prefix
 
-_SIZES = Counters("vault")
+SIZES = Counters("vault")
 
 
 def lock(tx: Transaction, category: Category[Any]) -> int:
@@ -27,14 +27,14 @@ def lock(tx: Transaction, category: Category[Any]) -> int:
     name = category.name
     if category.max_records is None:
         return 0
-    return _SIZES.add(tx, name, 0) or _SIZES.add(tx, name, tx.value(_count, name))
+    return SIZES.add(tx, name, 0) or SIZES.add(tx, name, tx.value(_count, name))
 
 
 def resize(tx: Transaction, category: Category[Any], by: int) -> int:
     if category.max_records is None:
-        _SIZES.clear(tx, category.name)
+        SIZES.clear(tx, category.name)
         return 0
-    return _SIZES.add(tx, category.name, by)
+    return SIZES.add(tx, category.name, by)
 
 
 def admit(tx: Transaction, category: Category[Any], size: int, may_evict: bool) -> None:
@@ -45,7 +45,8 @@ def admit(tx: Transaction, category: Category[Any], size: int, may_evict: bool) 
         size = resize(tx, category, -expired)
     if size >= category.max_records and not (may_evict and category.when_full == "evict"):
         raise LimitExceeded(
-            f"The category {category.name!r} has its {category.max_records:,} records. Delete one, or raise the cap."
+            f"The category {category.name!r} is at its cap of {category.max_records:,}. "
+            "Delete a record, or raise max_records."
         )
 
 
@@ -64,7 +65,7 @@ def count_in(tx: Transaction, category: Category[Any]) -> None:
 
 def _expire(tx: Transaction, limit: int) -> int:
     """Goes by the rows, since this process need not know every category, and leaves out those that are locked."""
-    name, now, count, busy = "", tx.now(), 0, _SIZES.clear_unlocked(tx)
+    name, now, count, busy = "", tx.now(), 0, SIZES.clear_unlocked(tx)
     while count < limit and (found := tx.rows(_next_to_expire, name)):
         [(name, first)] = found
         if first <= now and name not in busy:

@@ -7,9 +7,10 @@ from typing import Any, Generic, Literal, Self, TypeVar
 from pydantic import BaseModel, InstanceOf, model_validator
 
 from persistence.core.clock import duration
-from persistence.core.inputs import Value, choice, identifier, number, optional_identifier
+from persistence.core.inputs import choice, identifier, number, optional_identifier
+from persistence.core.values import Count, Span, Value
 from persistence.errors import InvalidInput
-from persistence.messaging.policies import Count, Span
+from persistence.vault import records as r
 
 B = TypeVar("B", bound=BaseModel)
 WhenFull = Literal["refuse", "evict"]
@@ -56,6 +57,38 @@ class VaultPolicy(Value):
     welcome_ttl: Span = timedelta(seconds=300)
     max_welcome_attempts: Count = 8
 
+    @property
+    def built_in(self) -> list[Category[Any]]:
+        return [
+            Category(
+                "gw.key_packages",
+                r.KeyPackage,
+                max_records=self.max_key_packages,
+                ttl=self.key_package_ttl,
+                when_full="evict",
+            ),
+            Category(
+                "gw.capabilities",
+                r.Capabilities,
+                max_records=self.max_capabilities,
+                when_full="evict",
+                spared_by="gw.sessions",
+            ),
+            Category("gw.can_encrypt", r.Mark),
+            Category("gw.sessions", r.PeerSession),
+            Category("gw.simultaneous_creates", r.Mark),
+            Category("gw.transfers", r.Transfer, max_records=self.max_transfers, when_full="evict"),
+            Category("gw.frames", r.Frame, max_records=self.max_frames, ttl=self.frame_ttl),
+            Category("gw.slots", r.Slot),
+            Category("gw.claims", r.NameClaim),
+            Category("gw.documents", r.DocumentHead),
+            Category("gw.snapshots", r.DocumentPart),
+            Category("gw.deltas", r.DocumentPart),
+            Category("gw.blocks", r.Mark, max_records=self.max_blocked),
+            Category("gw.welcomes", r.Welcome),
+            Category("gw.secrets", r.InstallSecret),
+        ]
+
     @model_validator(mode="after")
     def _names_are_free(self) -> Self:
         taken = set()
@@ -66,6 +99,6 @@ class VaultPolicy(Value):
                 )
             taken.add(category.name)
         for category in self.categories:
-            if (other := category.spared_by) and other not in taken and not other.startswith(BUILT_IN):
+            if (other := category.spared_by) and other not in taken | {one.name for one in self.built_in}:
                 raise InvalidInput(f"{category.name!r} is spared by {other!r}, which is not declared. Declare it.")
         return self

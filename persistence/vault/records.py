@@ -6,7 +6,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 from pydantic import AwareDatetime, BeforeValidator, Field
 
 from persistence.core import payloads
-from persistence.core.inputs import IdField, Record, Value
+from persistence.core.values import IdField, Record, Value
 
 T = TypeVar("T")
 Status = Literal["present", "missing", "unreadable", "unavailable"]

@@ -12,7 +12,7 @@ from persistence.core import payloads
 from persistence.core.clock import duration, optional_datetime
 from persistence.core.inputs import number
 from persistence.core.scope import KeyName, decode_key, encode_key
-from persistence.core.statements import Blob, Bool, Int, Statement, Str, extreme
+from persistence.core.statements import Blob, Bool, Int, Statement, Str, next_number
 from persistence.core.tables import Seal
 from persistence.core.transaction import Transaction
 from persistence.dialects.base import Database
@@ -251,8 +251,8 @@ def _store(
     db: Database, path: Str, category: Str, version: Int, expires_at: Int, value: Blob, overwrite: Bool
 ) -> Executable:
     other = aliased(VaultRow)
-    last = extreme(other.seq, other.category == category, last=True)
-    changing = {"seq": func.coalesce(last, 0) + 1, "version": version, "expires_at": expires_at, "value": value}
+    seq = next_number(other.seq, other.category == category)
+    changing = {"seq": seq, "version": version, "expires_at": expires_at, "value": value}
     insert = db.insert(VaultRow).values(path=path, category=category, **changing)
     replace = {name: insert.excluded[name] for name in changing}
     return insert.on_conflict_do_update(index_elements=["path"], set_=replace, where=overwrite)

@@ -5,7 +5,6 @@ from typing import Any, overload
 
 from persistence.core.transaction import Transaction
 from persistence.errors import InvalidInput
-from persistence.vault import records as r
 from persistence.vault.policies import B, Category, VaultPolicy
 from persistence.vault.shelf import Shelf
 
@@ -33,33 +32,4 @@ class Vault:
 
 @lru_cache(maxsize=32)
 def _categories(policy: VaultPolicy) -> dict[str, Category[Any]]:
-    built_in: list[Category[Any]] = [
-        Category(
-            "gw.key_packages",
-            r.KeyPackage,
-            max_records=policy.max_key_packages,
-            ttl=policy.key_package_ttl,
-            when_full="evict",
-        ),
-        Category(
-            "gw.capabilities",
-            r.Capabilities,
-            max_records=policy.max_capabilities,
-            when_full="evict",
-            spared_by="gw.sessions",
-        ),
-        Category("gw.can_encrypt", r.Mark),
-        Category("gw.sessions", r.PeerSession),
-        Category("gw.simultaneous_creates", r.Mark),
-        Category("gw.transfers", r.Transfer, max_records=policy.max_transfers, when_full="evict"),
-        Category("gw.frames", r.Frame, max_records=policy.max_frames, ttl=policy.frame_ttl),
-        Category("gw.slots", r.Slot),
-        Category("gw.claims", r.NameClaim),
-        Category("gw.documents", r.DocumentHead),
-        Category("gw.snapshots", r.DocumentPart),
-        Category("gw.deltas", r.DocumentPart),
-        Category("gw.blocks", r.Mark, max_records=policy.max_blocked),
-        Category("gw.welcomes", r.Welcome),
-        Category("gw.secrets", r.InstallSecret),
-    ]
-    return {category.name: category for category in (*built_in, *policy.categories)}
+    return {category.name: category for category in (*policy.built_in, *policy.categories)}

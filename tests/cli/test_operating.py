@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 from datetime import UTC, datetime
+from importlib.metadata import version
 from types import SimpleNamespace
 
 import pytest
@@ -196,6 +197,15 @@ def test_erase_shows_first(store, cli):
 
 
 @only_sqlite
+def test_the_version_is_shown(cli):
+    assert cli("--version").out == version("gateway-persistence") + "\n"
+
+
+def test_a_key_file_in_the_environment_is_the_same_to_every_command(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("PERSISTENCE_KEY_FILE", f"{tmp_path}/new.keys\r")
+    assert cli("keys new --json")["id"] == Keyring.from_env().primary.id
+
+
 def test_no_other_command_creates_a_database(cli, tmp_path):
     for line in (
         *("status", "check", "maintain", "dead list", "turns list", "bindings list", "backup b.db", "copy c.db"),

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 from contextlib import suppress
 
 import pytest
@@ -132,6 +133,7 @@ def test_psycopg2(db, store):
     ("kind", "driver"), [("sqlite", "aiosqlite"), ("postgres", "asyncpg"), ("postgres", "psycopg")]
 )
 @not_on_sqlcipher
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")  # SQLAlchemy's, outside run_sync.
 async def test_an_async_session(db, store, driver):
     engine = create_async_engine(engine_url(db, driver))
     prepare_engine(engine)
@@ -141,6 +143,14 @@ async def test_an_async_session(db, store, driver):
         for end in (session.rollback, session.commit):
             assert await session.run_sync(lambda sync: whole_cycle(store, sync)) == ["mine"]
             await end()
+
+    for begun in False, True:
+        async with AsyncSession(engine) as session:
+            if begun:
+                await session.connection()
+            with pytest.raises(errors.InvalidInput, match="run_sync"), store.join(session.sync_session):
+                pass
+    gc.collect()
 
     def count(sync):
         with store.join(sync) as uow:

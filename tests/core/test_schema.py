@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from alembic.util import CommandError
 from psycopg import sql
 from sqlalchemy import create_engine, inspect, make_url
 from sqlalchemy.exc import IntegrityError
@@ -247,6 +248,8 @@ def test_alembic_shares_a_database_with_the_applications_history(awkward_db, ope
     with engine.connect() as connection:
         context = MigrationContext.configure(connection, opts={"include_name": include_name})
         assert (context.get_current_revision(), compare_metadata(context, app.Base.metadata)) == ("abc", [])
+        with pytest.raises(CommandError, match="pass include_name"):
+            compare_metadata(MigrationContext.configure(connection), app.Base.metadata)
 
 
 def test_alembic_says_what_is_missing():

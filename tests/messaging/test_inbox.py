@@ -89,7 +89,7 @@ def test_addressed_messages_come_with_their_context(inbox):
         inbox.receive(CHAT, text, addressed=text.startswith("@"))
         inbox.receive("other", "noise")
     first = inbox.addressed(limit=1, context=2)
-    found = first.items + inbox.addressed(first.cursor, context=2).items
+    found = first.items + inbox.addressed(cursor=first.cursor, context=2).items
     assert [(one.message.payload, payloads(one.context)) for one in found] == [
         ("@bot 1", ["b", "c"]),
         ("@bot 2", ["@bot 1", "d"]),

@@ -224,7 +224,7 @@ def kill(outbox, count):
 def test_dead_letters_come_in_pages(outbox):
     kill(outbox, 6)
     first = outbox.dead_letters(limit=3)
-    second = outbox.dead_letters(first.cursor, limit=3)
+    second = outbox.dead_letters(cursor=first.cursor, limit=3)
     assert (payloads(first.items), payloads(second.items), second.cursor) == ([0, 1, 2], [3, 4, 5], None)
     assert payloads(outbox.dead_letters(lane=1).items) == [1, 4]
     assert outbox.dead_letters(consumer="slack").items == []

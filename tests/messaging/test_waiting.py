@@ -113,7 +113,7 @@ def test_the_status_of_lanes(outbox, clock):
     assert outbox.lane("unknown").depth == 0
     first = outbox.lanes(limit=1)
     assert [lane.paused for lane in first.items] == [True]
-    assert outbox.lanes(first.cursor).items == [status]
+    assert outbox.lanes(cursor=first.cursor).items == [status]
 
 
 CAPS = [{"max_lane_messages": 2}, {"max_lane_bytes": 8}, {"max_messages": 2}, {"max_bytes": 8}]

@@ -3,9 +3,17 @@ import subprocess
 import sys
 import textwrap
 
+from tests.helpers import only_postgres
+
+
+def run_pytest(folder, tests, **variables):
+    (folder / "conftest.py").write_text('pytest_plugins = ["persistence.testing.fixtures"]')
+    (folder / "test_app.py").write_text(textwrap.dedent(tests))
+    command, env = [sys.executable, "-m", "pytest"], os.environ | variables
+    return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True).stdout
+
 
 def test_an_applications_tests_get_a_ready_store(tmp_path):
-    (tmp_path / "conftest.py").write_text('pytest_plugins = ["persistence.testing.fixtures"]')
     tests = """
         from datetime import timedelta
         import pytest
@@ -23,7 +31,20 @@ def test_an_applications_tests_get_a_ready_store(tmp_path):
                 uow.outbox.enqueue("chat", "x"), uow.outbox.fail(uow.outbox.claim()[0], "no")
                 assert uow.outbox.dead_letters().items
     """
-    (tmp_path / "test_app.py").write_text(textwrap.dedent(tests))
-    env = os.environ | {"PERSISTENCE_URL": str(tmp_path / "production.db"), "PERSISTENCE_KEYS": "nonsense"}
-    done = subprocess.run([sys.executable, "-m", "pytest"], cwd=tmp_path, env=env, capture_output=True, text=True)
-    assert "3 passed" in done.stdout and not (tmp_path / "production.db").exists()
+    output = run_pytest(tmp_path, tests, PERSISTENCE_URL=str(tmp_path / "production.db"), PERSISTENCE_KEYS="nonsense")
+    assert "3 passed" in output and not (tmp_path / "production.db").exists()
+
+
+@only_postgres
+def test_on_postgres_each_has_a_schema_of_its_own(tmp_path, db, store, raw):
+    store.run(lambda uow: uow.state.next("n"))
+    tests = f"""
+        import pytest
+
+        @pytest.mark.parametrize("store_options", [{{"target": {db!r}}}] * 2)
+        def test_each_is_empty(store):
+            assert store.run(lambda uow: uow.state.next("n")) == 1
+    """
+    assert "2 passed" in run_pytest(tmp_path, tests)
+    assert store.run(lambda uow: uow.state.next("n")) == 2
+    assert raw("SELECT nspname FROM pg_namespace WHERE starts_with(nspname, 'test_')") == []

@@ -109,6 +109,7 @@ def test_a_category_is_declared_once(store, notes):
         [replace(NOTES, name="gw.blocks")],
         ["notes"],
         [replace(NOTES, spared_by="typo")],
+        [replace(NOTES, spared_by="gw.typo")],
     ):
         with pytest.raises(errors.InvalidInput):
             VaultPolicy(categories=categories)

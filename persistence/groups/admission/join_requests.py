@@ -12,7 +12,7 @@ from persistence.groups.admission.tables import INVITES, JOIN_REQUESTS, InviteRo
 
 
 class JoinRequests(Requests[JoinRequestRow, JoinRequest]):
-    _model, _rows, _gate_name, _private = JoinRequestRow, JOIN_REQUESTS, "invite", ("body",)
+    _model, _rows, _gate_name = JoinRequestRow, JOIN_REQUESTS, "invite"
 
     def receive(
         self,

@@ -15,7 +15,7 @@ from persistence.groups.tables import known_group
 
 
 class Knocks(Requests[KnockRow, Knock]):
-    _model, _rows, _gate_name, _private = KnockRow, KNOCKS, "door", ("body", "note", "name", "secret")
+    _model, _rows, _gate_name = KnockRow, KNOCKS, "door"
 
     def receive(
         self,

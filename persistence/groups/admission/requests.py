@@ -1,7 +1,6 @@
 """What join requests and knocks have in common: arriving once, caps, one decision, and the replay ledger."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from datetime import datetime, timedelta
 from functools import cache
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -9,22 +8,23 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 from sqlalchemy import Executable, func, select
 
 from persistence.core.clock import duration, optional_instant
+from persistence.core.filters import Filters
 from persistence.core.inputs import Id, choice, identifier
 from persistence.core.paging import Page
 from persistence.core.rows import Rows
-from persistence.core.statements import Int, Statement, Str
+from persistence.core.statements import Int, Statement, Str, locking
 from persistence.core.states import Move, StateMachine
 from persistence.core.transaction import Transaction
 from persistence.errors import Conflict, LimitExceeded, OwnershipConflict, StateConflict
 from persistence.groups.admission.records import Arrival, Request, RequestState
 from persistence.groups.admission.tables import OPEN, RequestRow
-from persistence.groups.lapsing import in_any, shown_state, state_is
+from persistence.groups.lapsing import erasing, in_any, shown_state, state_is
 from persistence.groups.policies import GroupPolicy
 
 Q = TypeVar("Q", bound=RequestRow)
 R = TypeVar("R", bound=Request)
 
-_TAKEN = "approving", "approved"
+TAKEN = "approving", "approved"
 MOVES = StateMachine(
     "request",
     {
@@ -50,7 +50,6 @@ class Requests(ABC, Generic[Q, R]):
     _model: ClassVar[Any]
     _gate_name: ClassVar[str]
     # The sealed columns, which go when it has ended.
-    _private: ClassVar[Sequence[str]]
     _rows: Rows[Q]
 
     def __init__(self, tx: Transaction, policy: GroupPolicy) -> None:
@@ -68,7 +67,7 @@ class Requests(ABC, Generic[Q, R]):
     def by_key_package(self, key_package: Id) -> R | None:
         """The newest that came with this key package. One that is open or approved goes before the others."""
         own = self._model.key_package == identifier(key_package, "key_package")
-        live = in_any(self._model, _TAKEN) | state_is(self._model, "pending", self._tx.now())
+        live = in_any(self._model, TAKEN) | state_is(self._model, "pending", self._tx.now())
         found = self._page([own, live], 1, None, False).items or self._page([own], 1, None, False).items
         return next(iter(found), None)
 
@@ -87,8 +86,7 @@ class Requests(ABC, Generic[Q, R]):
 
     def _list(self, gate: Id | None, state: RequestState, limit: int, cursor: str | None) -> "Page[R]":
         where = [state_is(self._model, choice(state, "state", RequestState), self._tx.now())]
-        if gate is not None:
-            where.append(self._model.gate == identifier(gate, self._gate_name))
+        where += Filters(self._tx).equal(gate, self._gate_name, self._model.gate)
         return self._page(where, limit, cursor, True)
 
     def _page(self, where: list[Any], limit: int, cursor: str | None, oldest_first: bool) -> "Page[R]":
@@ -133,7 +131,7 @@ class Requests(ABC, Generic[Q, R]):
         for other in self._rows.fetch(tx, _locking_open(self._model), key_package):
             if shown_state(other, now) != "lapsed":
                 raise Conflict(f"That key package is in the open {subject} {other.id!r}. Decide that one first.")
-            self._rows.update(tx, other, state="lapsed", **dict.fromkeys(self._private))
+            self._rows.update(tx, other, state="lapsed", **erasing(self._model))
 
     def _lock(self, request_id: Id) -> Q:
         return self._rows.get(self._tx, "exclusive", id=identifier(request_id, "The id"))
@@ -143,7 +141,7 @@ class Requests(ABC, Generic[Q, R]):
 
     def _move(self, row: Q, verb: str, **values: object) -> Q:
         self._check(row, verb)
-        erased = {} if MOVES.moves[verb].to in OPEN else dict.fromkeys(self._private)
+        erased = {} if MOVES.moves[verb].to in OPEN else erasing(self._model)
         return MOVES.move(self._tx, self._rows, row, verb, **erased, **values)
 
     def _shown(self, row: Q, *private: str) -> dict[str, Any]:
@@ -168,7 +166,7 @@ def _counting(model: Any, column: str) -> Statement:
 @cache
 def _counting_ledger(model: Any) -> Statement:
     def count(gate: Str) -> Executable:
-        return select(func.count()).where(model.gate == gate, model.state.not_in(_TAKEN))
+        return select(func.count()).where(model.gate == gate, model.state.not_in(TAKEN))
 
     return Statement(count)
 
@@ -177,6 +175,6 @@ def _counting_ledger(model: Any) -> Statement:
 def _locking_open(model: Any) -> Statement:
     def lock(key_package: Str) -> Executable:
         found = select(model.__table__).where(model.key_package == key_package, in_any(model, OPEN))
-        return found.with_for_update(key_share=True)
+        return locking(found)
 
     return Statement(lock)

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Any
 
 from persistence.core.clock import duration, instant
+from persistence.core.filters import Filters
 from persistence.core.inputs import Id, identifier
 from persistence.core.paging import Page
 from persistence.core.rows import Lock
@@ -63,7 +64,7 @@ class Doors:
 
     def page(self, directory: Id, name: Id, *, limit: int = 50, cursor: str | None = None) -> Page[Door]:
         """By id."""
-        where = [getattr(DoorRow, column) == value for column, value in listing_key(directory, name).items()]
+        where = Filters(self._tx).matching(DoorRow, **listing_key(directory, name))
         return DOORS.page(self._tx, where, ["id"], limit, cursor, self._record)
 
     def _get(self, door_id: Id, lock: Lock = "none") -> DoorRow:

@@ -2,13 +2,14 @@
 
 from datetime import datetime
 
-from sqlalchemy import Executable, delete, func, select
+from sqlalchemy import Executable, delete, select
 
 from persistence.core.clock import instant
-from persistence.core.inputs import Id, checked, identifier
+from persistence.core.inputs import Id, identifier
 from persistence.core.retention import beyond_cap
-from persistence.core.statements import Int, Statement, extreme
+from persistence.core.statements import Int, Statement, next_number
 from persistence.core.transaction import Transaction
+from persistence.core.values import checked
 from persistence.errors import InvalidInput, StateConflict
 from persistence.groups.discovery.records import ListedPeer, SeenListing
 from persistence.groups.discovery.tables import LISTED_PEERS, SEEN_LISTINGS, SeenListingRow, listing_key
@@ -91,7 +92,7 @@ def _record(row: SeenListingRow | None) -> SeenListing | None:
 
 @Statement
 def _next_position() -> Executable:
-    return select(func.coalesce(extreme(SeenListingRow.position, last=True), 0) + 1)
+    return select(next_number(SeenListingRow.position))
 
 
 @Statement

@@ -9,7 +9,7 @@ from persistence.core.clock import duration, instant
 from persistence.core.inputs import Id, choice, identifier, optional_identifier
 from persistence.core.paging import Page
 from persistence.core.rows import Lock
-from persistence.core.statements import Int, Statement, Str
+from persistence.core.statements import Int, Statement, Str, if_given
 from persistence.core.states import Move, StateMachine
 from persistence.core.transaction import Transaction
 from persistence.errors import Conflict
@@ -105,4 +105,4 @@ class SentKnocks:
 
 @Statement
 def _count(since: Int, door: Str) -> Executable:
-    return select(func.count()).where(SentKnockRow.created_at >= since, door.is_(None) | (SentKnockRow.door == door))
+    return select(func.count()).where(SentKnockRow.created_at >= since, if_given(SentKnockRow.door, door))

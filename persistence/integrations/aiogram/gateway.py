@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from datetime import timedelta
@@ -15,8 +14,8 @@ from aiogram.methods import TelegramMethod
 from aiohttp import web
 
 from persistence.core.inputs import Id
+from persistence.core.logs import describe, log
 from persistence.core.scope import LaneName, Scope
-from persistence.core.transaction import describe
 from persistence.core.transactor import plain_result
 from persistence.delivery import PASSING, Defer, Permanent, RetryAfter
 from persistence.errors import InvalidInput, PersistenceError
@@ -29,8 +28,6 @@ from persistence.sealing.redaction import error_text
 from persistence.store import Store
 from persistence.unit_of_work import UnitOfWork
 from persistence.worker import Worker
-
-log = logging.getLogger("persistence")
 
 _LAST_REPLIES_SECONDS = 5
 _HANDLERS_CHOICE = Defer, RetryAfter, Permanent

@@ -2,7 +2,6 @@
 
 import asyncio
 import hmac
-import logging
 import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -17,13 +16,12 @@ from aiogram.methods import GetUpdates
 from aiogram.types import Update
 from aiohttp import web
 
+from persistence.core.logs import log
 from persistence.core.scope import Scope
 from persistence.errors import InvalidInput, LimitExceeded, PersistenceError
 from persistence.integrations.aiogram.scopes import consumer_of, scope_of
 from persistence.store import Store
 from persistence.unit_of_work import UnitOfWork
-
-log = logging.getLogger("persistence")
 
 Json = dict[str, Any]
 _POLL_SECONDS = 30

@@ -1,6 +1,5 @@
 """Calls of the Bot API as outbox messages. A payload is the method's name and the parameters of each part."""
 
-import logging
 from collections.abc import Iterator
 from datetime import timedelta
 from functools import cache
@@ -10,13 +9,12 @@ from aiogram import Bot, exceptions
 from aiogram.methods import TelegramMethod
 from aiohttp import ClientConnectorError
 
+from persistence.core.logs import log
 from persistence.delivery import Defer, Permanent
 from persistence.errors import InvalidInput
 from persistence.integrations.aiogram.intake import Json
 from persistence.messaging.records import Claim
 from persistence.store import Store
-
-log = logging.getLogger("persistence")
 
 _LONGEST_TEXT = 4096
 _REFUSED = (

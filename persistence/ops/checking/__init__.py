@@ -10,23 +10,22 @@ from stat import S_IMODE
 from sqlalchemy import select
 
 from persistence.core import schema
-from persistence.core.inputs import Record
 from persistence.core.keys import Keys
 from persistence.core.signals import Signals
 from persistence.core.tables import KeyRow, RevisionRow
 from persistence.core.transaction import Context, Transaction
 from persistence.core.transactor import Transactor
+from persistence.core.values import Record
 from persistence.dialects import Target, open_database
 from persistence.dialects.admin import admin_of
 from persistence.dialects.base import Database
+from persistence.dialects.link import Row
 from persistence.errors import KeyUnavailable, PersistenceError, Unreadable
 from persistence.ops.checking import rows
 from persistence.ops.scanning import Meter, Progress, sealed_scans
 from persistence.sealing.keyring import Keyring, given_or_from_env
 from persistence.store import Store
 from persistence.subjects import metadata
-
-_TIMEOUT = 5
 
 
 class Finding(Record):
@@ -56,8 +55,8 @@ def check(
     if isinstance(target, Store):
         return _Checker(target._transactor).run(deep, progress)
     keys = Keys(given_or_from_env(keyring))
-    with closing(open_database(target, _TIMEOUT, create=False, key=keys.keyring.file_secret)) as database:
-        return _Checker(Transactor(Context(database, keys, Signals(database), None, str, str))).run(deep, progress)
+    with closing(open_database(target, create=False, key=keys.keyring.file_secret)) as database:
+        return _Checker(Transactor(Context(database, keys, Signals(database)))).run(deep, progress)
 
 
 def check_structure(database: Database) -> Iterator[str]:
@@ -96,12 +95,12 @@ class _Checker:
             self._findings.setdefault(problem, Finding(check=name, problem=problem))
         return not problems
 
-    def _reading(self, name: str, look: Callable[[Transaction], Iterator[str]]) -> bool:
+    def _reading(self, name: str, look: Callable[[Transaction], Iterator[str]]) -> None:
         def in_snapshot() -> Iterator[str]:
             with self._transactor.unit(readonly=True) as tx:
                 yield from look(tx)
 
-        return self._step(name, in_snapshot)
+        self._step(name, in_snapshot)
 
     def _modes(self) -> Iterator[str]:
         files: list[Path | None] = [*admin_of(self._database).files(), self._transactor.context.keys.keyring.path]
@@ -134,20 +133,24 @@ class _Checker:
             yield f"The primary key {primary} is {state}, so every write fails. Promote the newest key."
 
     def _values(self, progress: Progress | None, tx: Transaction) -> Iterator[str]:
-        meter = Meter(progress, lambda: sum(scan.count(tx) for scan in sealed_scans()))
         bad: Counter[object] = Counter()
-        for scan in sealed_scans():
-            for batch in scan.batches(tx):
-                for row in batch:
-                    for column, sealed, place in scan.values(row):
-                        try:
-                            tx.open(sealed, place)
-                            self._opened += 1
-                        except (Unreadable, KeyUnavailable) as error:
-                            bad[column] += 1
-                            if bad[column] <= rows.MOST_NAMED:
-                                yield f"{column} of the row {list(row[: len(scan.key)])}: {error}"
-                meter.add(len(batch))
+        for key, column, sealed, place in _sealed_values(tx, progress):
+            try:
+                tx.open(sealed, place)
+                self._opened += 1
+            except (Unreadable, KeyUnavailable) as error:
+                bad[column] += 1
+                if bad[column] <= rows.MOST_NAMED:
+                    yield f"{column} of the row {list(key)}: {error}"
         for where, count in bad.items():
             if count > rows.MOST_NAMED:
                 yield f"{where} has {count:,} values in all that do not open."
+
+
+def _sealed_values(tx: Transaction, progress: Progress | None) -> Iterator[Row]:
+    """Each with its row's key, its column and its place."""
+    meter = Meter(progress, lambda: sum(scan.count(tx) for scan in sealed_scans()))
+    for scan in sealed_scans():
+        for batch in scan.batches(tx):
+            yield from ((row[: len(scan.key)], *value) for row in batch for value in scan.values(row))
+            meter.add(len(batch))

@@ -6,17 +6,21 @@ from typing import Any
 
 from sqlalchemy import exists, func, literal, select
 
+from persistence.audit import fair_log
 from persistence.audit.tables import AuditRow, ShareRow, TranscriptRow
 from persistence.core.scope import join_parts
 from persistence.core.statements import Query
 from persistence.core.tables import CounterRow
 from persistence.core.transaction import Transaction
 from persistence.dialects.admin import admin_of
+from persistence.groups.admission.requests import TAKEN
 from persistence.groups.admission.tables import InviteRow, JoinRequestRow
 from persistence.history.tables import ConversationRow, HistoryRow
+from persistence.messaging import numbering
 from persistence.messaging.tables import EventRow, LaneRow, MessageRow
 from persistence.subjects import metadata
 from persistence.turns.tables import AttemptRow, CheckpointRow
+from persistence.vault.caps import SIZES
 from persistence.vault.tables import VaultRow
 
 MOST_NAMED = 10
@@ -57,14 +61,14 @@ def _attempts(tx: Transaction) -> Iterator[str]:
 
 def _invites(tx: Transaction) -> Iterator[str]:
     # It may be higher, since a request can be forgotten before its invite.
-    taking = JoinRequestRow.gate == InviteRow.id, JoinRequestRow.state.in_(("approving", "approved"))
+    taking = JoinRequestRow.gate == InviteRow.id, JoinRequestRow.state.in_(TAKEN)
     found = select(InviteRow.id).where(InviteRow.uses < select(func.count()).where(*taking).scalar_subquery())
     return _each(tx, found, "The invite {!r} has more approved requests than it counts uses.")
 
 
 def _vault(tx: Transaction) -> Iterator[str]:
     stored = select(func.count()).where(VaultRow.category == CounterRow.name).scalar_subquery()
-    counted = CounterRow.kind == "vault", CounterRow.value != 0  # Zero stands for unknown.
+    counted = CounterRow.kind == SIZES.kind, CounterRow.value != 0  # Zero stands for unknown.
     found = select(CounterRow.name).where(*counted, CounterRow.value != stored)
     return _each(tx, found, "The count of the vault category {!r} differs from its records.")
 
@@ -83,13 +87,14 @@ def _shares(tx: Transaction) -> Iterator[str]:
 
 
 def _marks(tx: Transaction) -> Iterator[str]:
+    events, logs = numbering.MARKS.kind, fair_log.MARKS.kind
     numbered = {
-        ("events", "human"): EventRow.seq,
-        ("events", "agent"): EventRow.agent_seq,
-        ("log", "audit"): AuditRow.seq,
-        ("log", "transcript"): TranscriptRow.seq,
+        (events, "human"): EventRow.seq,
+        (events, "agent"): EventRow.agent_seq,
+        (logs, "audit"): AuditRow.seq,
+        (logs, "transcript"): TranscriptRow.seq,
     }
-    marks = select(CounterRow.kind, CounterRow.name, CounterRow.value).where(CounterRow.kind.in_(("events", "log")))
+    marks = select(CounterRow.kind, CounterRow.name, CounterRow.value).where(CounterRow.kind.in_((events, logs)))
     last = {(kind, name): value for kind, name, value in tx.query(marks)}
     for mark, column in numbered.items():
         if _highest(tx, column) > last.get(mark, 0):

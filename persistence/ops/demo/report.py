@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from persistence.core.inputs import Record
 from persistence.core.paging import all_items
 from persistence.core.scope import Scope
+from persistence.core.values import Record
 from persistence.ops.demo.conversations import Line, reply_to
 from persistence.unit_of_work import UnitOfWork
 

@@ -9,7 +9,8 @@ from hashlib import sha256
 from pathlib import Path
 
 from persistence import files
-from persistence.core.inputs import Record, flag
+from persistence.core.inputs import flag
+from persistence.core.values import Record
 from persistence.errors import Conflict, InvalidInput, LimitExceeded, StateConflict, StoreUnavailable
 from persistence.ops.legacy import reading
 from persistence.ops.legacy.exporting import Export

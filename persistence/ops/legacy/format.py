@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from persistence.core.clock import instant, to_datetime
 from persistence.core.inputs import flag, identifier, number, words
 from persistence.core.scope import Scope
 from persistence.errors import InvalidInput
+from persistence.routing.values import ReplyMode
 
 Json = dict[str, Any]
 # Takes a value and its name, and returns the value as it is to be kept.
@@ -180,7 +181,7 @@ _SCENE = Shape(
         **dict.fromkeys(("userId", "groupId", "agentId"), _id),
         **dict.fromkeys(("userName", "groupName"), _name),
         **dict.fromkeys(("historyForce", "downloadMedia"), flag),
-        "groupReplyMode": _one_of("admin", "mention", "hybrid", "all"),
+        "groupReplyMode": _one_of(*get_args(ReplyMode)),
         "historyLimit": _count(2),
     },
 )

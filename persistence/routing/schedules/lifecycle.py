@@ -6,12 +6,12 @@ Each plan or run that is passed in is locked.
 from contextlib import suppress
 from typing import Any
 
-from sqlalchemy import Executable, func, select
+from sqlalchemy import Executable, select
 
 from persistence.core.clock import instant, to_datetime
 from persistence.core.retention import beyond_cap, deleting
 from persistence.core.revisions import revise
-from persistence.core.statements import Statement, Str, extreme
+from persistence.core.statements import Statement, Str, locking, next_number
 from persistence.core.states import Move, StateMachine
 from persistence.core.transaction import Transaction
 from persistence.errors import OwnershipConflict, Unreadable
@@ -169,12 +169,12 @@ def _unsettled(plan: Str) -> Executable:
 @Statement
 def _lock_unsettled(binding: Str) -> Executable:
     runs = RUNS.select().where(RunRow.binding == binding, UNSETTLED)
-    return runs.order_by(RunRow.seq).with_for_update(key_share=True)
+    return locking(runs.order_by(RunRow.seq))
 
 
 @Statement
 def _next_settlement(plan: Str) -> Executable:
-    return select(func.coalesce(extreme(RunRow.settlement, RunRow.plan == plan, last=True), 0) + 1)
+    return select(next_number(RunRow.settlement, RunRow.plan == plan))
 
 
 @Statement

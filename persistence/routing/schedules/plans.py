@@ -6,14 +6,15 @@ from typing import Any
 from sqlalchemy import Executable, select
 
 from persistence.core.clock import optional_datetime, to_datetime
-from persistence.core.inputs import Id, checked, identifier
+from persistence.core.filters import Filters
+from persistence.core.inputs import Id, identifier
 from persistence.core.paging import Page
 from persistence.core.revisions import check_revision, required, revise
 from persistence.core.scope import KeyName, Scope
 from persistence.core.statements import Statement, extreme
 from persistence.core.transaction import Transaction
+from persistence.core.values import checked
 from persistence.errors import InvalidInput, OwnershipConflict
-from persistence.routing.filters import Filters
 from persistence.routing.guards import PROJECT_MOVES, changeable_project, enabled_project
 from persistence.routing.schedules import lifecycle
 from persistence.routing.schedules.lifecycle import PLAN_MOVES, next_after

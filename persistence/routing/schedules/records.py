@@ -6,15 +6,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator, StrictBool
 
-from persistence.core.inputs import IdField, Value, words
+from persistence.core.inputs import words
 from persistence.core.records import RowRecord
 from persistence.core.transaction import Transaction
+from persistence.core.values import IdField, Value
 from persistence.errors import Unreadable
 from persistence.routing.schedules.recurrence import Recurrence, recurrence_of
-from persistence.routing.schedules.tables import PLANS, RUNS, PlanRow, RunRow
+from persistence.routing.schedules.tables import PLANS, RUNS, Phase, PlanRow, RunRow
 from persistence.routing.values import Feedback, TurnSettings
 
-Phase = Literal["claimed", "publishing_topic", "binding_ready", "starting_turn", "handed_off", "unknown", "released"]
 Outcome = Literal["finished", "settled", "interrupted", "cancelled", "missed", "refused"]
 Reason = Literal[
     "project_disabled",

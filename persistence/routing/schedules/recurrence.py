@@ -14,7 +14,7 @@ from zoneinfo import ZoneInfo
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from persistence.core.clock import instant, to_datetime
-from persistence.core.inputs import Value
+from persistence.core.values import Value
 from persistence.errors import InvalidInput, Unreadable
 from persistence.routing.values import Instant
 

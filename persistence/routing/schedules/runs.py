@@ -2,13 +2,13 @@
 
 import json
 
+from persistence.core.filters import Filters
 from persistence.core.inputs import LARGEST_NUMBER, Id, identifier, number, optional_identifier
 from persistence.core.paging import Page
 from persistence.core.scope import Scope, encode_scope
 from persistence.core.transaction import Transaction
 from persistence.errors import Conflict, OwnershipConflict, StateConflict
 from persistence.routing import activation
-from persistence.routing.filters import Filters
 from persistence.routing.guards import enabled_project
 from persistence.routing.schedules import lifecycle, scheduler
 from persistence.routing.schedules.lifecycle import RUN_MOVES

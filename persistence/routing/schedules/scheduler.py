@@ -3,9 +3,10 @@
 from sqlalchemy import Executable, or_, tuple_
 
 from persistence.core.inputs import LARGEST_NUMBER
+from persistence.core.logs import log
 from persistence.core.retention import Rule
-from persistence.core.statements import Int, Statement, Str
-from persistence.core.transaction import Transaction, log
+from persistence.core.statements import Int, Statement, Str, if_given, locking
+from persistence.core.transaction import Transaction
 from persistence.errors import KeyUnavailable, Unreadable
 from persistence.routing.schedules import lifecycle
 from persistence.routing.schedules.lifecycle import RUN_MOVES
@@ -53,13 +54,13 @@ RETENTION = Rule("runs.abandoned", lambda tx, limit: abandon(tx, None, tx.now() 
 def _lock_due(now: Int, app: Str, after_time: Int, after_seq: Int, limit: Int) -> Executable:
     order = PlanRow.next_at, PlanRow.seq
     due = PLANS.select().where(
-        PlanRow.next_at <= now, tuple_(*order) > tuple_(after_time, after_seq), app.is_(None) | (PlanRow.app == app)
+        PlanRow.next_at <= now, tuple_(*order) > tuple_(after_time, after_seq), if_given(PlanRow.app, app)
     )
-    return due.order_by(*order).limit(limit).with_for_update(key_share=True, skip_locked=True)
+    return locking(due.order_by(*order).limit(limit), wait=False)
 
 
 @Statement
 def _lock_idle(app: Str, since: Int, limit: Int) -> Executable:
     waiting = or_(RunRow.state == "handed_off", RunRow.state == "unknown")
-    idle = RUNS.select().where(UNSETTLED, ~waiting, RunRow.updated_at <= since, app.is_(None) | (RunRow.app == app))
-    return idle.order_by(RunRow.plan).limit(limit).with_for_update(key_share=True, skip_locked=True)
+    idle = RUNS.select().where(UNSETTLED, ~waiting, RunRow.updated_at <= since, if_given(RunRow.app, app))
+    return locking(idle.order_by(RunRow.plan).limit(limit), wait=False)

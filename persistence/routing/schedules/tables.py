@@ -1,5 +1,7 @@
 """The tables of plans and runs."""
 
+from typing import Literal, get_args
+
 from sqlalchemy import CheckConstraint, ForeignKey, Index, UniqueConstraint
 from sqlalchemy.orm import Mapped, mapped_column
 
@@ -7,6 +9,8 @@ from persistence.core.rows import Rows
 from persistence.core.tables import Base, clear, one_of, sealed
 from persistence.dialects.ddl import Serial, only
 from persistence.routing.tables import ProjectRow
+
+Phase = Literal["claimed", "publishing_topic", "binding_ready", "starting_turn", "handed_off", "unknown", "released"]
 
 
 class PlanRow(Base):
@@ -51,16 +55,7 @@ class RunRow(Base):
     __tablename__ = "gw_runs"
     __table_args__ = (
         UniqueConstraint("id"),
-        one_of(
-            "state",
-            "claimed",
-            "publishing_topic",
-            "binding_ready",
-            "starting_turn",
-            "handed_off",
-            "unknown",
-            "released",
-        ),
+        one_of("state", *get_args(Phase)),
         CheckConstraint("(state = 'released') = (outcome IS NOT NULL)", name="outcome"),
         CheckConstraint(
             "(outcome IS NULL) = (brief IS NOT NULL) AND (outcome IS NULL) = (settlement IS NULL)", name="settled"

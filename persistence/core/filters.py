@@ -1,20 +1,12 @@
-"""The conditions of administrators' lists. Each is left out if its value is None."""
+"""The conditions of lists. Each is left out if its value is None."""
 
 from collections.abc import Iterable
-from datetime import datetime
 from typing import Any, Self
 
 from sqlalchemy import ColumnElement, or_
 
-from persistence.core.clock import instant
 from persistence.core.inputs import Id, choice, flag, identifier, many
 from persistence.core.transaction import Transaction
-from persistence.routing.tables import BindingRow, SideTopicRow
-
-
-def fold(*ids: str | None) -> str:
-    """Ids as one text to search. No folded text holds a capital, so no match can span two."""
-    return "".join(f"{part.casefold()}I" for part in ids if part is not None)
 
 
 class Filters(list[ColumnElement[bool]]):
@@ -43,23 +35,3 @@ class Filters(list[ColumnElement[bool]]):
         if wanted is not None:
             self.append(condition if flag(wanted, what) else ~condition)
         return self
-
-    def common(
-        self,
-        model: type[BindingRow | SideTopicRow],
-        app: Id | None,
-        projects: Iterable[Id] | None,
-        chat: Id | None,
-        topic: Id | None,
-        since: datetime | None,
-        before: datetime | None,
-        text: str | None,
-    ) -> Self:
-        """Those that bindings and side topics share."""
-        if since is not None:
-            self.append(model.created_at >= instant(since, "since"))
-        if before is not None:
-            self.append(model.created_at < instant(before, "before"))
-        if text not in (None, ""):
-            self.append(self._database.contains(model.folded_ids, identifier(text, "text").casefold()))
-        return self.matching(model, app=app, chat=chat, topic=topic).among(projects, "projects", model.project)
