@@ -5,12 +5,14 @@ import os
 import platform
 import sqlite3
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from tempfile import TemporaryDirectory
 
-from benchmarks import caps, history, ours, routing
+from benchmarks import caps, history, ours, routing, starting
 from benchmarks import postgres_peers as pg
 from benchmarks import sqlite_peers as lite
+from benchmarks.ceiling import driver_alone
 from benchmarks.harness import BATCH, Row, measure
 from tests import cluster
 
@@ -91,6 +93,12 @@ ROWS = [
         partial(routing.admin_page, 1000), {"the first page": partial(routing.admin_page, 1)},
         prepare=routing.prepare_pages,
     ),
+    Row(
+        "start", "SQLite: import, open and write in a new process", 1 / 2,
+        partial(starting.start, starting.FIRST_WRITE, 5),
+        {"importing SQLAlchemy's ORM, pydantic and cryptography": partial(starting.start, starting.IMPORTS, 5)},
+        prepare=starting.prepare,
+    ),
     *history_rows("", "SQLite"),
     *cap_rows("", "SQLite"),
     Row(
@@ -124,6 +132,8 @@ ROWS = [
     *history_rows("pg-", "PostgreSQL"),
     *cap_rows("pg-", "PostgreSQL"),
 ]  # fmt: skip
+WITH_CEILING = "batches", "tasks", "single", "pg-drain", "pg-batches", "pg-single", "pg-window"
+ROWS = [replace(row, ceiling=partial(driver_alone, row.ours)) if row.name in WITH_CEILING else row for row in ROWS]
 
 
 def main() -> None:
@@ -137,7 +147,9 @@ def main() -> None:
     rows = [row for row in ROWS if row.name in (arguments.rows or names)]
 
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}\n")
-    print("| workload | ours, a second | peers, a second | median ratio (range) | goal |\n|---|---|---|---|---|")
+    print(
+        "| workload | ours, a second | peers, a second | median ratio (range) | goal | ceiling |\n" + "|---" * 6 + "|"
+    )
     with ExitStack() as stack:
         server = None
         if any(row.postgres for row in rows) and cluster.available():
@@ -152,7 +164,7 @@ def main() -> None:
             elif server:
                 print(measure(row, server.database, arguments.rounds), flush=True)
             else:
-                print(f"| {row.title} | skipped: PostgreSQL is not installed | | | |")
+                print(f"| {row.title} | skipped: PostgreSQL is not installed | | | | |")
 
 
 main()
