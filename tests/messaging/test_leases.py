@@ -230,7 +230,7 @@ def test_dead_letters_come_in_pages(outbox):
     assert outbox.dead_letters(consumer="slack").items == []
     for cursor in ("nonsense", "", 7, first.cursor):
         with pytest.raises(errors.InvalidInput, match="cursor"):
-            outbox.held(cursor)
+            outbox.held(cursor=cursor)
 
 
 def test_dead_letters_can_be_capped(outbox_with):
