@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench bench-ops torture lock
+.PHONY: demo test lint bench bench-ops bench-api torture lock
 
 demo: .venv/demo.installed
 	$(BIN)/persistence demo $(ARGS)
@@ -22,6 +22,9 @@ bench: .venv/bench.installed
 
 bench-ops: .venv/test.installed
 	$(BIN)/python -m benchmarks.operations $(ARGS)
+
+bench-api: .venv/test.installed
+	$(BIN)/python -m benchmarks.survey $(ARGS)
 
 torture: .venv/test.installed
 	$(BIN)/python -m torture $(ARGS)

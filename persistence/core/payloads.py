@@ -69,7 +69,10 @@ def decode_as(model: type[B], data: bytes) -> B:
 
 def same(one: bytes, other: bytes) -> bool:
     """Whether two payloads are equal but for the order of keys. Unlike in Python, 1, 1.0 and true differ."""
-    return one == other or (len(one) == len(other) and encode(_sorted(decode(one))) == encode(_sorted(decode(other))))
+    if one == other or len(one) != len(other):
+        return one == other
+    first, second = decode(one), decode(other)
+    return first == second and encode(_sorted(first)) == encode(_sorted(second))
 
 
 def _sorted(value: object) -> object:
@@ -88,43 +91,57 @@ class _Walk:
         self.huge: list[int] = []
 
     def plain(self, value: Any, levels: int) -> object:
-        is_text = isinstance(value, str)
-        self.room -= len(value) + 2 if is_text else 1
-        if self.room < 0:
-            raise _too_large()
-        if is_text or value is None:
+        if isinstance(value, str):
+            self._take(len(value))
+            return value
+        if isinstance(value, (dict, list)):
+            return self._container(value, levels)
+        if value is None:
             return value
         if isinstance(value, int):
-            self.room -= value.bit_length() >> 2
+            self._take(value.bit_length() >> 2)
             if value.bit_length() <= _HUGE_BITS:
                 return value
             self.huge.append(value)
             return math.nan
-        if isinstance(value, dict):
-            _descend(levels)
-            return {self._key(key): self.plain(item, levels - 1) for key, item in value.items()}
-        if isinstance(value, list):
-            _descend(levels)
-            return [self.plain(item, levels - 1) for item in value]
         if isinstance(value, float):
             return _finite(value)
         if isinstance(value, BaseModel):
-            self.room += 1
             return self.plain(_dump(value), levels)
         raise InvalidInput(
             f"A payload holds only JSON values and pydantic models, not {type(value).__name__}. Convert it first."
         )
 
-    def _key(self, key: object) -> str:
-        if not isinstance(key, str):
-            raise InvalidInput(f"The keys in a payload must be strings, not {type(key).__name__}. Convert them.")
-        self.room -= len(key) + 3
-        return key
+    def _container(self, value: Any, levels: int) -> object:
+        if not levels:
+            raise LimitExceeded(f"The payload is nested more than {DEEPEST} levels deep. Flatten it.")
+        is_dict = isinstance(value, dict)
+        self._take(len(value) * (5 if is_dict else 2))  # The least that an item and its punctuation take.
+        copy: Any = dict(value) if is_dict else list(value)
+        size = _size_of_keys(copy) if is_dict else 0
+        for place, item in copy.items() if is_dict else enumerate(copy):
+            # The usual leaves are not worth a call.
+            if (kind := type(item)) is str:
+                size += len(item)
+            elif kind is dict or kind is list:
+                copy[place] = self._container(item, levels - 1)
+            elif not (item is None or kind is bool or (kind is int and item.bit_length() <= 64)):
+                copy[place] = self.plain(item, levels - 1)
+        self._take(size)
+        return copy
+
+    def _take(self, size: int) -> None:
+        self.room -= size
+        if self.room < 0:
+            raise _too_large()
 
 
-def _descend(levels: int) -> None:
-    if not levels:
-        raise LimitExceeded(f"The payload is nested more than {DEEPEST} levels deep. Flatten it.")
+def _size_of_keys(mapping: dict[Any, Any]) -> int:
+    try:
+        return len("".join(mapping))
+    except TypeError:
+        kind = next(type(key) for key in mapping if not isinstance(key, str))
+    raise InvalidInput(f"The keys in a payload must be strings, not {kind.__name__}. Convert them.")
 
 
 def _finite(value: float) -> float:
@@ -145,9 +162,10 @@ def _dump(model: BaseModel) -> object:
 def _refuse_nan(value: object) -> None:
     if isinstance(value, float):
         _finite(value)
-    elif isinstance(value, dict | list | tuple | set):
+    elif isinstance(value, (dict, list, tuple, set)):
         for item in value.values() if isinstance(value, dict) else value:
-            _refuse_nan(item)
+            if type(item) is not str:
+                _refuse_nan(item)
 
 
 def _too_large() -> LimitExceeded:

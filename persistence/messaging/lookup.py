@@ -92,21 +92,22 @@ def _message(lanes: Lanes, row: Row) -> Message:
     state = shown_state(state, seq, leased_to)
     payload, content = _open(lanes, payload, PAYLOAD.at(lanes.queue, consumer, lane, id_))
     error, _ = _open(lanes, error, ERROR.at(lanes.queue, consumer, lane, id_))
-    return Message(
-        id=id_,
-        lane=decode_lane(lane),
-        consumer=consumer,
-        key=key,
-        sender=sender,
-        state=state,
-        attempts=attempts + (state == "leased"),
-        uncertain=uncertain,
-        created_at=to_datetime(created_at),
-        reason=reason,
-        error=error,
-        payload=payload,
-        content=content,
-    )
+    fields = {
+        "lane": decode_lane(lane),
+        "id": id_,
+        "consumer": consumer,
+        "key": key,
+        "sender": sender,
+        "state": state,
+        "attempts": attempts + (state == "leased"),
+        "uncertain": bool(uncertain),
+        "created_at": to_datetime(created_at),
+        "reason": reason,
+        "error": error,
+        "payload": payload,
+        "content": content,
+    }
+    return Message._trusted(fields)
 
 
 def _open(lanes: Lanes, sealed: bytes | None, place: bytes) -> tuple[Any, Content]:

@@ -35,7 +35,9 @@ class Documents:
         if head is None or head.removed:
             return None
         snapshot = self._snapshots.get(name)
-        deltas = [self._deltas.get((name, place)) for place in range(head.through + 1, head.last + 1)]
+        stored = {one.id: one.value for one in self._deltas.load(name)}
+        ids = ((name, str(place)) for place in range(head.through + 1, head.last + 1))
+        deltas = [stored.get(id_) or self._deltas.get(id_) for id_ in ids]  # For a bad one, `get` raises.
         if None in deltas or (head.through and not snapshot):
             raise Unreadable("A part of the document was deleted by other means. Restore a backup, or remove it.")
         parts = {"snapshot": snapshot and snapshot.data, "deltas": [one.data for one in deltas if one]}

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache
 from typing import Any, Generic
 
 from sqlalchemy import ColumnElement, Executable, delete, func, select
@@ -45,7 +46,8 @@ class Shelf(Generic[B]):
 
     def read(self, id: KeyName) -> Reading[B]:
         """Like `get`, but it tells the four cases apart instead of raising."""
-        return self._read(self._path(id))
+        path = self._path(id)
+        return self._reading(path, self._alive(VAULT.find(self._tx, path=path)))
 
     def load(self, under: KeyName | None = None) -> Iterator[Reading[B]]:
         """Stream the records, bad ones included. Use it up before the unit ends."""
@@ -58,10 +60,10 @@ class Shelf(Generic[B]):
 
     def oldest(self, limit: int, under: KeyName | None = None) -> list[Reading[B]]:
         """The records that were written longest ago, in that order."""
-        return self._still_there(self._by_age(under), limit)
+        return self._by_age(limit, under, newest=False)
 
     def newest(self, limit: int, under: KeyName | None = None) -> list[Reading[B]]:
-        return self._still_there(self._by_age(under)[::-1], limit)
+        return self._by_age(limit, under, newest=True)
 
     def count(self, under: KeyName | None = None) -> int:
         return int(self._tx.value(_count, *self._range(under), self._tx.now()))
@@ -187,9 +189,6 @@ class Shelf(Generic[B]):
         with suppress(Unreadable):
             self._open(row)
 
-    def _read(self, path: str) -> Reading[B]:
-        return self._reading(path, self._alive(VAULT.find(self._tx, path=path)))
-
     def _reading(self, path: str, row: VaultRow | None) -> Reading[B]:
         status: Status = "missing" if row is None else "present"
         try:
@@ -207,11 +206,13 @@ class Shelf(Generic[B]):
     def _alive(self, row: VaultRow | None) -> VaultRow | None:
         return row if row is None or row.expires_at is None or row.expires_at > self._tx.now() else None
 
-    def _still_there(self, paths: list[str], limit: int) -> list[Reading[B]]:
-        return [one for one in map(self._read, paths[: number(limit, "limit")]) if one.status != "missing"]
-
-    def _by_age(self, under: KeyName | None) -> list[str]:
-        return [path for _, path in sorted(self._tx.rows(_ages, *self._range(under), self._tx.now()))]
+    def _by_age(self, limit: int, under: KeyName | None, newest: bool) -> list[Reading[B]]:
+        page = self._tx.now(), number(limit, "limit")
+        if under is None:
+            rows = VAULT.fetch(self._tx, _aged(newest), self.category.name, *page)
+        else:
+            rows = VAULT.fetch(self._tx, _aged_under(newest), *self._range(under), *page)
+        return [self._reading(row.path, row) for row in rows]
 
     def _path(self, id: KeyName) -> str:
         return self._prefix + encode_key(id, "id")
@@ -223,7 +224,11 @@ class Shelf(Generic[B]):
 
 
 def _between(after: Any, end: Any, now: Any) -> list[ColumnElement[bool]]:
-    return [VaultRow.path > after, VaultRow.path < end, VaultRow.expires_at.is_(None) | (VaultRow.expires_at > now)]
+    return [VaultRow.path > after, VaultRow.path < end, _unexpired(now)]
+
+
+def _unexpired(now: ColumnElement[int]) -> ColumnElement[bool]:
+    return VaultRow.expires_at.is_(None) | (VaultRow.expires_at > now)
 
 
 @Statement
@@ -231,9 +236,25 @@ def _load(after: Str, end: Str, now: Int, limit: Int) -> Executable:
     return VAULT.select().where(*_between(after, end, now)).order_by(VaultRow.path).limit(limit)
 
 
-@Statement
-def _ages(after: Str, end: Str, now: Int) -> Executable:
-    return select(VaultRow.seq, VaultRow.path).where(*_between(after, end, now))
+def _select_by_age(newest: bool, limit: Any, *where: ColumnElement[bool]) -> Executable:
+    order = (column.desc() if newest else column for column in (VaultRow.seq, VaultRow.path))
+    return VAULT.select().where(*where).order_by(*order).limit(limit)
+
+
+@cache
+def _aged(newest: bool) -> Statement:
+    def first(category: Str, now: Int, limit: Int) -> Executable:
+        return _select_by_age(newest, limit, VaultRow.category == category, _unexpired(now))
+
+    return Statement(first)
+
+
+@cache
+def _aged_under(newest: bool) -> Statement:
+    def first(after: Str, end: Str, now: Int, limit: Int) -> Executable:
+        return _select_by_age(newest, limit, *_between(after, end, now))
+
+    return Statement(first)
 
 
 @Statement

@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -42,6 +43,15 @@ def nested(levels):
 @given(JSON)
 def test_any_json_value_comes_back_exactly(value):
     assert ascii(payloads.decode(payloads.encode(value))) == ascii(value)
+
+
+@given(JSON)
+def test_the_limit_is_exact_for_any_shape(value):
+    size = len(payloads.encode(value))
+    with patch.object(payloads, "LARGEST", size):
+        payloads.encode(value)
+    with patch.object(payloads, "LARGEST", size - 1), pytest.raises(errors.LimitExceeded):
+        payloads.encode(value)
 
 
 @given(st.binary())

@@ -233,6 +233,8 @@ def test_no_statement_of_a_group_or_of_the_vault_scans_a_table(open_store, store
             uow.peers.key_packages.put(n, KeyPackage(data=1)), uow.tasks.assign(group, "agent", n, requester="p")
         (
             uow.peers.carried("p"),
+            uow.peers.key_packages.oldest(1),
+            uow.peers.transfers_to_resend(),
             uow.blocks.is_blocked("p"),
             uow.hops.remember(group, "m", 1),
             uow.groups.count_message(group),
