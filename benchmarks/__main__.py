@@ -132,8 +132,13 @@ ROWS = [
     *history_rows("pg-", "PostgreSQL"),
     *cap_rows("pg-", "PostgreSQL"),
 ]  # fmt: skip
-WITH_CEILING = "batches", "tasks", "single", "pg-drain", "pg-batches", "pg-single", "pg-window"
-ROWS = [replace(row, ceiling=partial(driver_alone, row.ours)) if row.name in WITH_CEILING else row for row in ROWS]
+# The rows that get a ceiling, with their options. Maintenance would call the driver beside the worker.
+CEILED = {name: {} for name in ("batches", "tasks", "single", "pg-batches", "pg-single", "pg-window")}
+CEILED["pg-drain"] = {"maintain_every": None}
+ROWS = [
+    replace(row, ceiling=partial(driver_alone, partial(row.ours, **CEILED[row.name]))) if row.name in CEILED else row
+    for row in ROWS
+]
 
 
 def main() -> None:

@@ -65,7 +65,7 @@ def enqueue_from_tasks(count: int, tasks: int, place: str, busy_loop: bool = Fal
     return count / watch.seconds
 
 
-def drain(count: int, concurrency: int, place: str) -> float:
+def drain(count: int, concurrency: int, place: str, **options: Any) -> float:
     handled = []
 
     async def handler(claim: object) -> None:
@@ -74,7 +74,7 @@ def drain(count: int, concurrency: int, place: str) -> float:
     with open_store(place) as store:
         fill(store, count)
         with Stopwatch() as watch:
-            asyncio.run(Worker(store, "outbox", handler, concurrency=concurrency).run(until_idle=True))
+            asyncio.run(Worker(store, "outbox", handler, concurrency, **options).run(until_idle=True))
     expect(len(handled), count)
     return count / watch.seconds
 

@@ -1,0 +1,61 @@
+"""Each folder here holds a store as a release wrote it. Never change one: every later version must open it whole."""
+
+import gzip
+import json
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import psycopg
+import pytest
+
+from persistence import Keyring, Store, ops
+from persistence.dialects import open_database
+from persistence.ops.copying import count_rows
+from tests.released import content
+
+RELEASES = [file.parent for file in sorted(Path(__file__).parent.glob("*/expected.json"))]
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+
+def known_part(found, expected):
+    """Without the fields that records have gained since."""
+    if isinstance(found, dict) and isinstance(expected, dict):
+        return {name: known_part(found[name], expected[name]) for name in found if name in expected}
+    if isinstance(found, list) and isinstance(expected, list) and len(found) == len(expected):
+        return list(map(known_part, found, expected))
+    return found
+
+
+def private_copy(source, file):
+    file.touch(0o600)
+    file.write_bytes(gzip.decompress(source.read_bytes()) if source.suffix == ".gz" else source.read_bytes())
+    return file
+
+
+@each_release
+def test_a_released_store_opens_whole(release, kind, db, tmp_path):
+    if kind == "postgres":
+        with psycopg.connect(db) as connection:
+            connection.execute(gzip.decompress((release / "postgres.sql.gz").read_bytes()))
+    else:
+        private_copy(release / "sqlite.db.gz", Path(db))
+    keyring = Keyring.from_file(private_copy(release / "keys.txt", tmp_path / "saved.keys"))
+    expected = json.loads((release / "expected.json").read_text())
+    with Store.open(db, keyring=keyring, migrate=True, create=False, **content.options()) as store:
+        report = ops.check(store, deep=True)
+        assert report.findings == []
+        found = {"rows": count_rows(store), "sealed": report.opened, "read": content.read(store)}
+    assert known_part(found, expected) == expected
+
+
+@each_release
+def test_a_released_sqlcipher_file_opens(release, tmp_path):
+    keyring = Keyring.from_text((release / "sqlcipher-keys.txt").read_text())
+    file = shutil.copy(release / "sqlcipher.bin", tmp_path)
+    with closing(open_database(file, key=keyring.file_secret)) as database, database.reading() as link:
+        assert link.command("SELECT * FROM saved") == [("whole",)]
+
+
+def test_the_newest_release_has_rows_in_all_of_its_tables():
+    assert all(json.loads((RELEASES[-1] / "expected.json").read_text())["rows"].values())
