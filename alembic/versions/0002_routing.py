@@ -47,7 +47,7 @@ def upgrade() -> None:
         sa.Column("updated_at", sa.BigInteger(), nullable=False),
         sa.PrimaryKeyConstraint("session", name=op.f("pk_gw_routes")),
     )
-    op.create_index("ix_gw_routes_scope", "gw_routes", ["scope", "session"])
+    op.create_index("ix_gw_routes_scope", "gw_routes", ["scope"])
     op.create_table(
         "gw_scopes",
         sa.Column("name", Identifier, nullable=False),

@@ -96,7 +96,10 @@ class Transaction:
         return sum(self._run_each(self.link.change, statement, batch, shared))
 
     def send_each(self, statement: Statement, batch: Sequence[Row], *shared: Any) -> None:
-        """A change that need not be waited for. Its locks are taken, and its errors raised, by the next that is."""
+        """A change that need not be waited for.
+
+        Use it on rows that are locked already, or where the same call goes on to a statement that waits.
+        """
         self._run_each(self.link.send if self._session is None else self.link.change, statement, batch, shared)
 
     def query(self, query: Query) -> list[Row]:

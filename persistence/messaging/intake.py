@@ -138,11 +138,8 @@ def _store(lanes: Lanes, consumer: str, drafts: Sequence[Draft], common: Terms) 
         elif (key := (one.key, key_space(queue, consumer, one.lane, common.sender))) not in keys:
             keys.add(key)
             rows.append(row + key)
-    inserted = len(rows)
-    if keys:
-        inserted = lanes.tx.change_each(_insert_unless_repeated, rows, *common, queue, consumer)
-    else:
-        lanes.tx.send_each(_insert, rows, *common, queue, consumer)
+    # Waited for even without keys: once the call returns, the lanes are locked and nobody can overtake.
+    inserted = lanes.tx.change_each(_insert_unless_repeated if keys else _insert, rows, *common, queue, consumer)
     if inserted and common.state != "held":
         lanes.wake(consumer)
     if inserted == len(drafts):

@@ -50,7 +50,7 @@ class SceneRow(Base):
 
 class RouteRow(Base):
     __tablename__ = "gw_routes"
-    __table_args__ = (Index("ix_gw_routes_scope", "scope", "session"),)
+    __table_args__ = (Index("ix_gw_routes_scope", "scope"),)
 
     session: Mapped[str] = clear(primary_key=True)
     account: Mapped[str] = clear()

@@ -196,7 +196,6 @@ def test_erase_shows_first(store, cli):
     assert "topic" in cli("erase --app bot1 --chat -42 --kind topic", status=1).err
 
 
-@only_sqlite
 def test_the_version_is_shown(cli):
     assert cli("--version").out == version("gateway-persistence") + "\n"
 
@@ -206,6 +205,7 @@ def test_a_key_file_in_the_environment_is_the_same_to_every_command(cli, monkeyp
     assert cli("keys new --json")["id"] == Keyring.from_env().primary.id
 
 
+@only_sqlite
 def test_no_other_command_creates_a_database(cli, tmp_path):
     for line in (
         *("status", "check", "maintain", "dead list", "turns list", "bindings list", "backup b.db", "copy c.db"),

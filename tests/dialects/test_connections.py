@@ -14,7 +14,7 @@ from sqlalchemy import make_url, text
 from persistence import Store, Worker, errors
 from persistence.dialects import deadline, pipeline
 from tests import cluster
-from tests.helpers import CHAT, MOMENT, Each, drain, elsewhere, only_postgres, race, run_python, until, wait_until
+from tests.helpers import CHAT, MOMENT, Each, drain, only_postgres, race, run_python, until, wait_until
 
 
 def test_a_forked_child_has_its_own_connections_and_outlives_its_parents(db, keyring, open_store):
@@ -101,7 +101,7 @@ def test_a_reader_that_was_lost_a_moment_ago_is_replaced(store, raw):
 
 
 @only_postgres
-async def test_a_read_waits_for_the_server_once_and_an_enqueue_twice(open_store, monkeypatch):
+async def test_a_read_waits_for_the_server_once_and_a_write_thrice(open_store, monkeypatch):
     store, waits, answers = open_store(clock=None), [], pipeline.PipelineLink._answers
 
     async def count_waits():
@@ -115,20 +115,20 @@ async def test_a_read_waits_for_the_server_once_and_an_enqueue_twice(open_store,
     monkeypatch.setattr(pipeline, "_FRESH_SECONDS", 600)
     monkeypatch.setattr(deadline, "_SLACK_SECONDS", 600)
     await count_waits()  # Connects and prepares.
-    assert await count_waits() == (1, 2)
+    assert await count_waits() == (1, 3)
     monkeypatch.setattr(pipeline, "_FRESH_SECONDS", 0)
-    assert await count_waits() == (2, 2)
+    assert await count_waits() == (2, 3)
 
 
 @only_postgres
-def test_no_transaction_stays_open_after_a_read_or_a_refused_commit(open_store, store, raw):
-    impatient = open_store(busy_timeout=MOMENT)
-    Each(impatient, "outbox").enqueue(CHAT, "first")
-    with store.unit_of_work() as uow, pytest.raises(errors.StoreBusy):
-        uow.outbox.pause(CHAT)
-        elsewhere(lambda: Each(impatient, "outbox").enqueue(CHAT, "refused"))
-    with impatient.read() as uow:
-        assert uow.outbox.lane(CHAT).depth == 1
+def test_no_transaction_stays_open_after_a_read_or_a_refused_commit(store, raw):
+    raw("CREATE FUNCTION full_disk() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END'")
+    raw("CREATE TRIGGER full_disk BEFORE UPDATE OF token ON gw_lanes EXECUTE FUNCTION full_disk()")
+    with pytest.raises(errors.StorageFull), store.unit_of_work() as uow:
+        uow.outbox.enqueue(CHAT, "refused")
+        claims = uow.outbox.claim()  # Its lease is sent with the commit.
+    with store.read() as uow:
+        assert (len(claims), uow.outbox.lane(CHAT).depth) == (1, 0)
     unfinished = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND state LIKE 'idle in%'"
     wait_until(lambda: not raw(unfinished))
 
