@@ -117,7 +117,7 @@ class _Walk:
             raise LimitExceeded(f"The payload is nested more than {DEEPEST} levels deep. Flatten it.")
         is_dict = isinstance(value, dict)
         self._take(len(value) * (5 if is_dict else 2))  # The least that an item and its punctuation take.
-        copy: Any = dict(value) if is_dict else list(value)
+        copy: Any = dict(value.items()) if is_dict else list(value)
         size = _size_of_keys(copy) if is_dict else 0
         for place, item in copy.items() if is_dict else enumerate(copy):
             # The usual leaves are not worth a call.

@@ -3,9 +3,13 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
 from typing import cast
+from uuid import uuid4
+
+from sqlalchemy import URL
 
 from persistence.dialects.base import Database
 from persistence.dialects.link import Link, Row
@@ -110,6 +114,17 @@ class PostgresAdmin(Admin):
                 self._ask(probe)
             except PersistenceError as error:
                 yield f"{name} cannot be read. {error}"
+
+    @contextmanager
+    def scratch_database(self) -> Iterator[URL]:
+        """A new database on the same server, which is dropped whoever is still connected."""
+        database, name = self._database, f"test_{uuid4().hex}"
+        with database.borrow(database.writers, monotonic() + database.timeout) as link:
+            link.guard(link.command, f"CREATE DATABASE {name}")
+            try:
+                yield database.url.set(database=name)
+            finally:
+                link.guard(link.command, f"DROP DATABASE {name} WITH (FORCE)")
 
     def possible_writers(self, table: str) -> set[Row]:
         # A lock on a table lasts as long as its transaction. The server's own workers have no user.

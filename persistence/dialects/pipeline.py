@@ -23,8 +23,8 @@ _STYLE = PGDialect_psycopg(paramstyle="numeric_dollar")  # type: ignore[no-untyp
 _TYPE_NAMES = {str: "text", int: "int8", bool: "bool", bytes: "bytea"}
 _BINARY = pq.Format.BINARY
 _SYNC, _ERROR = pq.ExecStatus.PIPELINE_SYNC, pq.ExecStatus.FATAL_ERROR
-# A connection that has been silent for longer may have been dropped on the way, without a word.
-_FRESH_SECONDS = 1
+# Losing a connection so soon after it has answered is like losing it during the next statement.
+_FRESH_SECONDS = 0.01
 
 
 class _Prepared(NamedTuple):
@@ -115,7 +115,7 @@ class PipelineLink(Link):
         self._discard_results()
         if self.closed or self._trailing or self._pq.transaction_status == pq.TransactionStatus.IDLE:
             return
-        if self._readonly:  # It holds no lock that anyone waits for.
+        if self._readonly and self.owns_session:  # It holds no lock that anyone waits for.
             self._converse(self._trail, "ROLLBACK")
         else:
             self.command("ROLLBACK")
@@ -166,12 +166,16 @@ class PipelineLink(Link):
             raise
 
     def _answers(self, *trailing: str) -> list[PGresult]:
+        awaited = self._unanswered
+        # If we left with an answer outstanding, a pooler would give it to the connection's next client.
+        for sql in () if self.owns_session else trailing:
+            self.send_command(sql)
         self._unanswered = 0
         self._pq.pipeline_sync()
         self._skip_trailing()
-        if trailing:
+        if trailing and self.owns_session:
             self._trail(*trailing)
-        results = self._results()
+        results = self._results()[:awaited]
         if any(result.status == _ERROR for result in results):  # The transaction may still be open.
             self._skip_trailing()
         if not self._trailing:
@@ -189,8 +193,9 @@ class PipelineLink(Link):
 
     def _skip_trailing(self) -> None:
         if self._trailing:
-            self._results()
             self._trailing = False
+            if self._results()[-1].status == _ERROR and self._readonly:
+                raise psycopg.OperationalError("the last read could not be ended")
 
     def _error(self, result: PGresult) -> Exception:
         lost = self._pq.status == pq.ConnStatus.BAD

@@ -127,9 +127,7 @@ class Postgres(Database):
     @staticmethod
     def translate(error: Exception) -> errors.PersistenceError:
         error = getattr(error, "orig", None) or error
-        code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or ""
-        if not code and error.args and isinstance(error.args[0], dict):  # pg8000
-            code = error.args[0].get("C", "")
+        code = _code(error)
         # Only where the text is about the server or the schema. Elsewhere it may quote a row.
         text = str(error).partition("\n")[0]
         match code:
@@ -220,8 +218,8 @@ class Postgres(Database):
             link.commit(*map(_notify, topics))
             return
         except Exception as error:
-            failure = link.fail(error)
-        if isinstance(failure, errors.StoreUnavailable):
+            failure, refused = link.fail(error), _code(error).startswith(("42", "XX"))
+        if isinstance(failure, errors.StoreUnavailable) and not refused:
             raise errors.OutcomeUnknown(
                 "The connection was lost during the commit, so its outcome is unknown. "
                 "Look before you repeat the work, or repeat it with the same keys."
@@ -251,6 +249,13 @@ class Postgres(Database):
         finally:
             link.close()
         stop.wait()
+
+
+def _code(error: Exception) -> str:
+    code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or ""
+    if not code and error.args and isinstance(error.args[0], dict):  # pg8000
+        code = error.args[0].get("C", "")
+    return str(code)
 
 
 def _durable(local: bool) -> str:

@@ -2,17 +2,16 @@
 
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 import pytest
-from sqlalchemy import URL, Engine
-from sqlalchemy.schema import CreateSchema, DropSchema
+from sqlalchemy import Engine
 
-from persistence.core.clock import random_id
 from persistence.core.opening import upgrade
 from persistence.dialects import locate, open_database
+from persistence.dialects.admin import PostgresAdmin
 from persistence.sealing.keyring import Keyring
 from persistence.store import Store
 from persistence.testing import Clock
@@ -40,24 +39,12 @@ def _migrated_store_file(tmp_path_factory: pytest.TempPathFactory) -> Path:
 def store(
     _migrated_store_file: Path, tmp_path_factory: pytest.TempPathFactory, clock: Clock, store_options: dict[str, Any]
 ) -> Iterator[Store]:
-    """An empty store in a SQLite file or a PostgreSQL schema of its own. It ignores the environment."""
+    """An empty store in a SQLite file or a PostgreSQL database of its own. It ignores the environment."""
     options: dict[str, Any] = {"keyring": Keyring.generate(), "clock": clock} | store_options
     with ExitStack() as stack:
         if (target := options.pop("target", None)) is None:
             target = shutil.copy(_migrated_store_file, tmp_path_factory.mktemp("store") / "gateway.db")
         elif not isinstance(target, Engine) and locate(target).get_backend_name() != "sqlite":
-            target = stack.enter_context(_new_schema(locate(target)))
+            server = stack.enter_context(closing(open_database(target)))
+            target = stack.enter_context(PostgresAdmin(server).scratch_database())
         yield stack.enter_context(Store.open(target, **options))
-
-
-@contextmanager
-def _new_schema(url: URL) -> Iterator[URL]:
-    name = f"test_{random_id()}"
-    with closing(open_database(url)) as database:
-        with database.upgrading() as connection:
-            connection.execute(CreateSchema(name))
-        try:
-            yield url.update_query_dict({"options": f"{url.query.get('options', '')} -csearch_path={name}".strip()})
-        finally:
-            with database.upgrading() as connection:
-                connection.execute(DropSchema(name, cascade=True))

@@ -9,10 +9,12 @@ from itertools import count
 from threading import Thread
 
 import pytest
+from psycopg.pq import TransactionStatus
 from sqlalchemy import make_url, text
 
 from persistence import Store, Worker, errors
 from persistence.dialects import deadline, pipeline
+from persistence.dialects.pool import Pool
 from tests import cluster
 from tests.helpers import CHAT, MOMENT, Each, drain, only_postgres, race, run_python, until, wait_until
 
@@ -93,7 +95,8 @@ def test_connections_lost_while_idle_are_replaced(store, raw):
 
 
 @only_postgres
-def test_a_reader_that_was_lost_a_moment_ago_is_replaced(store, raw):
+def test_a_reader_that_was_lost_a_moment_ago_is_replaced(store, raw, monkeypatch):
+    monkeypatch.setattr(pipeline, "_FRESH_SECONDS", 600)
     for _ in range(3):
         with store.read() as uow:
             assert uow.state.counter("n") == 0
@@ -195,6 +198,43 @@ async def test_behind_a_pooler_in_transaction_mode(pooled, open_store):
         await Worker(store, "outbox", lambda claim: seen.append(claim.payload)).run(until_idle=True)
         assert store.run(lambda uow: uow.session.scalar(text("SHOW lock_timeout"))) == "7s"
     assert sorted(seen) == list(range(40))
+
+
+@only_postgres
+def test_no_answer_is_left_outstanding_at_a_pooler(pooled, open_store, monkeypatch):
+    """If the process ended then, PgBouncer would give that answer to another client."""
+    outstanding, give = [], Pool.give
+
+    def note_and_give(pool, ticket):
+        if link := pool.lent.get(ticket):
+            outstanding.append(link.driver.pgconn.transaction_status != TransactionStatus.IDLE)
+        give(pool, ticket)
+
+    store = open_store(pooled)
+    monkeypatch.setattr(Pool, "give", note_and_give)
+    store.run(lambda uow: uow.outbox.enqueue(CHAT, "hello"))
+    with store.read() as uow:
+        uow.outbox.lane(CHAT)
+    assert outstanding == [False, False]
+
+
+@only_postgres
+@pytest.mark.parametrize("fresh", [0, 600])
+def test_a_read_that_could_not_be_ended_does_not_fail_the_next(store, monkeypatch, fresh):
+    trail = pipeline.PipelineLink._trail
+    monkeypatch.setattr(pipeline, "_FRESH_SECONDS", fresh)
+    monkeypatch.setattr(pipeline.PipelineLink, "_trail", lambda link, _: trail(link, "SELECT 1 / 0"))
+    for _ in range(3):
+        with store.read() as uow:
+            assert uow.state.get("k") is None
+
+
+@only_postgres
+def test_a_right_that_is_missed_at_the_commit_is_named(store, raw):
+    raw("CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE insufficient_privilege; END'")
+    raw("CREATE TRIGGER refuse BEFORE UPDATE OF token ON gw_lanes EXECUTE FUNCTION refuse()")
+    with pytest.raises(errors.StoreUnavailable, match="lacks a right"):
+        store.run(lambda uow: (uow.outbox.enqueue(CHAT, "refused"), uow.outbox.claim()))
 
 
 @only_postgres

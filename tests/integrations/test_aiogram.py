@@ -324,6 +324,30 @@ async def test_the_outbox_sends_what_aiogram_would_have(store, api, gateway):
 
 
 @only_sqlite
+async def test_replies_wait_for_a_token_that_works(store, api, gateway, caplog):
+    api.intercept = lambda call: refusal(401, "Unauthorized")
+    async with running(gateway(echo), polling=False) as bot:
+        await bot.receive(text_update(1, "hello"))
+        await until(lambda: "its replies wait" in caplog.text)
+    store.run(lambda uow: uow.outbox.mark_all_uncertain())  # Ends the wait, and costs no attempt.
+    [reply] = Each(store, "outbox").claim(consumer=bot.consumer)
+    assert (reply.attempts, reply.payload["parts"][0]["text"]) == (1, "hello")
+
+
+async def test_a_handler_that_lost_its_lease_cannot_change_the_fsm(store, gateway):
+    outcomes = []
+
+    async def overtaken(message, state, claim):
+        await store.arun(lambda uow: uow.inbox.ack(claim))
+        outcomes.extend(await asyncio.gather(state.set_state(Form.name), return_exceptions=True))
+
+    async with running(gateway(overtaken), polling=False) as bot:
+        await bot.receive(text_update(1, "hello"))
+        await until(lambda: outcomes)
+    assert isinstance(outcomes[0], errors.LeaseLost) and await Storage(store).get_state(KEY) is None
+
+
+@only_sqlite
 async def test_a_wrong_token_ends_the_run_after_the_shutdown_hooks(store, api, gateway):
     api.intercept, hooks, wrong = lambda call: refusal(401, "Unauthorized"), [], gateway(echo)
     wrong._dispatcher.startup.register(lambda bot: hooks.append(bot.id))

@@ -106,3 +106,11 @@ def test_keys_given_as_a_path_are_not_shown(keyring, monkeypatch):
     with pytest.raises(errors.InvalidInput, match="PERSISTENCE_KEYS") as caught:
         Keyring.from_env()
     assert keyring.primary.secret.hex() not in everything_about(caught.value)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="Only root can give a file away")
+def test_a_key_file_that_root_edits_keeps_its_owner(file):
+    keyring = Keyring.from_file(file, create=True)
+    os.chown(file, 1234, 5678)
+    keyring.add()
+    assert (file.stat().st_uid, file.stat().st_gid, len(Keyring.from_file(file).ids)) == (1234, 5678, 2)

@@ -36,15 +36,18 @@ def test_an_applications_tests_get_a_ready_store(tmp_path):
 
 
 @only_postgres
-def test_on_postgres_each_has_a_schema_of_its_own(tmp_path, db, store, raw):
+def test_on_postgres_each_has_a_database_of_its_own(tmp_path, db, store, raw):
     store.run(lambda uow: uow.state.next("n"))
     tests = f"""
-        import pytest
+        import pytest, sqlalchemy
+        left_open = []
 
         @pytest.mark.parametrize("store_options", [{{"target": {db!r}}}] * 2)
         def test_each_is_empty(store):
+            left_open.append(sqlalchemy.create_engine(store.url).connect())
+            left_open[-1].exec_driver_sql("SELECT * FROM gw_state")
             assert store.run(lambda uow: uow.state.next("n")) == 1
     """
     assert "2 passed" in run_pytest(tmp_path, tests)
     assert store.run(lambda uow: uow.state.next("n")) == 2
-    assert raw("SELECT nspname FROM pg_namespace WHERE starts_with(nspname, 'test_')") == []
+    assert raw("SELECT datname FROM pg_database WHERE datname ~ '^test_[0-9a-f]{32}$'") == []
