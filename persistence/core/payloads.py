@@ -7,6 +7,7 @@ those in hexadecimal. Python refuses to turn them into decimal, which takes quad
 
 import json
 import math
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
@@ -94,6 +95,8 @@ class _Walk:
         if isinstance(value, str):
             self._take(len(value))
             return value
+        if isinstance(value, float):
+            return _finite(value)
         if isinstance(value, (dict, list)):
             return self._container(value, levels)
         if value is None:
@@ -104,8 +107,6 @@ class _Walk:
                 return value
             self.huge.append(value)
             return math.nan
-        if isinstance(value, float):
-            return _finite(value)
         if isinstance(value, BaseModel):
             return self.plain(_dump(value), levels)
         raise InvalidInput(
@@ -113,22 +114,30 @@ class _Walk:
         )
 
     def _container(self, value: Any, levels: int) -> object:
+        """Returns the value itself unless a part of it has to change."""
         if not levels:
             raise LimitExceeded(f"The payload is nested more than {DEEPEST} levels deep. Flatten it.")
-        is_dict = isinstance(value, dict)
-        self._take(len(value) * (5 if is_dict else 2))  # The least that an item and its punctuation take.
-        copy: Any = dict(value.items()) if is_dict else list(value)
-        size = _size_of_keys(copy) if is_dict else 0
-        for place, item in copy.items() if is_dict else enumerate(copy):
+        items: Iterable[tuple[Any, Any]]
+        if isinstance(value, dict):
+            self._take(5 * len(value))  # The least that an item and its punctuation take.
+            value = value if type(value) is dict else dict(value.items())
+            size, items = _size_of_keys(value), value.items()
+        else:
+            self._take(2 * len(value))
+            value = value if type(value) is list else list(value)
+            size, items = 0, enumerate(value)
+        result = value
+        for place, item in items:
             # The usual leaves are not worth a call.
             if (kind := type(item)) is str:
                 size += len(item)
-            elif kind is dict or kind is list:
-                copy[place] = self._container(item, levels - 1)
-            elif not (item is None or kind is bool or (kind is int and item.bit_length() <= 64)):
-                copy[place] = self.plain(item, levels - 1)
+            elif not ((kind is int and item.bit_length() <= 64) or kind is bool or item is None):
+                walk = self._container if kind is dict or kind is list else self.plain
+                if (plain := walk(item, levels - 1)) is not item:
+                    result = value.copy() if result is value else result
+                    result[place] = plain
         self._take(size)
-        return copy
+        return result
 
     def _take(self, size: int) -> None:
         self.room -= size

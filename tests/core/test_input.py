@@ -3,6 +3,7 @@
 import enum
 import math
 import sys
+from copy import deepcopy
 from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
 from functools import partial
@@ -43,6 +44,12 @@ def nested(levels):
 @given(JSON)
 def test_any_json_value_comes_back_exactly(value):
     assert ascii(payloads.decode(payloads.encode(value))) == ascii(value)
+
+
+def test_the_callers_value_is_left_as_it_is():
+    value = {"list": [1, 1 << 2500], "models": {"chat": CHAT}}
+    before = deepcopy(value)
+    assert payloads.plain(value) == {"list": [1, 1 << 2500], "models": {"chat": CHAT.model_dump()}} and value == before
 
 
 @given(JSON)
