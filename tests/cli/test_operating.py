@@ -71,6 +71,7 @@ def test_status(store, open_store, cli):
 
 @only_sqlite
 def test_watching_goes_on_until_interrupted(store, db, keyring):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it, as would the child.
     line = [sys.executable, "-m", "persistence", "status", "--watch", "--json"]
     with subprocess.Popen(line, env=environment(db, keyring), stdout=subprocess.PIPE) as watcher:
         try:
