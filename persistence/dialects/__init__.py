@@ -22,7 +22,7 @@ _MEANT_AS_URL = re.compile(r"://|^\s*(postgres|sqlite)[\w+]*:|(^|\s)(host|dbname
 def open_database(target: Target | None, timeout: float = 5, create: bool = True, key: bytes | None = None) -> Database:
     """With a `key`, a SQLite file is one that SQLCipher encrypts."""
     url, source = locate(target), target if isinstance(target, Engine) else None
-    if url.get_backend_name().lower() != "sqlite":
+    if not is_sqlite(url):
         return Postgres(url, source, timeout)
     if key is None and "cipher" in url.drivername:
         raise InvalidInput(
@@ -47,10 +47,14 @@ def locate(target: Target | None) -> URL:
     return target
 
 
+def is_sqlite(url: URL) -> bool:
+    return url.get_backend_name().lower() == "sqlite"
+
+
 def lasting_file(target: Target | None) -> Path | None:
     """The file of a SQLite database that is meant to outlast this process, or None for PostgreSQL."""
     url = locate(target)
-    if url.get_backend_name().lower() != "sqlite":
+    if not is_sqlite(url):
         return None
     if not url.database or url.database == sqlite.MEMORY:
         raise InvalidInput("A database in memory is gone when it closes. Name a file.")

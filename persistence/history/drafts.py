@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from persistence.core import payloads
-from persistence.core.clock import instant
+from persistence.core.clock import optional_instant
 from persistence.core.inputs import Id, choice, identifier, many, optional_identifier, words
 from persistence.core.scope import encode_lane
 from persistence.errors import Unreadable
@@ -43,7 +43,7 @@ def draft(
         payloads.encode(item),
         None if sender is None and media is None else payloads.encode([sender, media]),
         optional_identifier(role, "role"),
-        None if at is None else instant(at, "at"),
+        optional_instant(at, "at"),
         optional_identifier(message, "message"),
         None if delivery is None else choice(delivery, "delivery", Delivery),
     )

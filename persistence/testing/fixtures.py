@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import Engine
 
 from persistence.core.opening import upgrade
-from persistence.dialects import locate, open_database
+from persistence.dialects import is_sqlite, locate, open_database
 from persistence.dialects.admin import PostgresAdmin
 from persistence.sealing.keyring import Keyring
 from persistence.store import Store
@@ -44,7 +44,7 @@ def store(
     with ExitStack() as stack:
         if (target := options.pop("target", None)) is None:
             target = shutil.copy(_migrated_store_file, tmp_path_factory.mktemp("store") / "gateway.db")
-        elif not isinstance(target, Engine) and locate(target).get_backend_name() != "sqlite":
+        elif not isinstance(target, Engine) and not is_sqlite(locate(target)):
             server = stack.enter_context(closing(open_database(target)))
             target = stack.enter_context(PostgresAdmin(server).scratch_database())
         yield stack.enter_context(Store.open(target, **options))

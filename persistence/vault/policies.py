@@ -58,7 +58,7 @@ class VaultPolicy(Value):
     max_welcome_attempts: Count = 8
 
     @property
-    def built_in(self) -> list[Category[Any]]:
+    def _built_in(self) -> list[Category[Any]]:
         return [
             Category(
                 "gw.key_packages",
@@ -99,6 +99,6 @@ class VaultPolicy(Value):
                 )
             taken.add(category.name)
         for category in self.categories:
-            if (other := category.spared_by) and other not in taken | {one.name for one in self.built_in}:
+            if (other := category.spared_by) and other not in taken | {one.name for one in self._built_in}:
                 raise InvalidInput(f"{category.name!r} is spared by {other!r}, which is not declared. Declare it.")
         return self

@@ -32,4 +32,4 @@ class Vault:
 
 @lru_cache(maxsize=32)
 def _categories(policy: VaultPolicy) -> dict[str, Category[Any]]:
-    return {category.name: category for category in (*policy.built_in, *policy.categories)}
+    return {category.name: category for category in (*policy._built_in, *policy.categories)}
