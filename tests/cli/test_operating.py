@@ -232,3 +232,8 @@ def test_a_terminal_gets_a_progress_bar(store, cli, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1"), monkeypatch.setenv("TERM", "xterm")
     bar = cli("check --deep").err
     assert "Checking" in bar and "100%" in bar
+
+
+def test_discarding_a_live_message_is_refused_without_asking_first(store, cli):
+    problem = cli("dead discard", Each(store, "outbox").enqueue(CHAT, "live").id, status=1).err
+    assert "queued" in problem and "--yes" not in problem and drain(Each(store, "outbox")) == ["live"]

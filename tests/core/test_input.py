@@ -181,3 +181,11 @@ def test_a_switch_is_true_or_false(store, open_store, vague):
             with pytest.raises(errors.InvalidInput, match=f"{name} must be True or False"):
                 call(**{name: vague})
         uow.outbox.confirm(claim)
+
+
+def test_a_subclass_of_dict_is_stored_as_its_items():
+    class LastValues(dict):
+        def items(self):
+            return [(key, values[-1]) for key, values in super().items()]
+
+    assert payloads.plain([LastValues(a=[1, 2])]) == [{"a": 2}]

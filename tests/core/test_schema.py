@@ -10,14 +10,15 @@ from pathlib import Path
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from alembic.util import CommandError
+from alembic.operations.ops import DropTableOp, MigrateOperation, UpgradeOps
+from alembic.util import CommandError, PriorityDispatchResult
 from psycopg import sql
 from sqlalchemy import create_engine, inspect, make_url
 from sqlalchemy.exc import IntegrityError
 
 import persistence
 from persistence import Keyring, errors, include_name
-from persistence.core import migrations, schema
+from persistence.core import alembic_guard, migrations, schema
 from persistence.dialects import open_database
 from tests import app
 from tests.helpers import (
@@ -276,3 +277,8 @@ def test_the_database_itself_refuses_a_broken_row(store, raw, damage):
     populate(store)
     with pytest.raises(IntegrityError):
         raw(damage)
+
+
+def test_the_autogenerate_guard_lets_an_applications_own_operations_pass():
+    changes = UpgradeOps([MigrateOperation(), DropTableOp("orders")])
+    assert alembic_guard._refuse_to_drop(None, changes) is PriorityDispatchResult.CONTINUE

@@ -5,6 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from persistence import Keyring, NewEntry, errors
+from persistence.core.scope import encode_lane
+from persistence.history.tables import HISTORY
 from persistence.testing.factories import HistoryEntryFactory
 from tests.helpers import CHAT, DAY, GROUP, Each, everything, ids, items, overtake, race_units
 
@@ -211,3 +213,9 @@ def test_history_works_in_the_applications_transaction(store, engine, history):
     with engine.connect() as connection, store.join(connection) as uow:
         uow.history.append(CHAT, "rolled back")
     assert items(history.window(CHAT)) == ["a", "b"]
+
+
+def test_updating_a_row_leaves_its_namesake_in_another_conversation(store, history):
+    assert history.append(CHAT, "a").id == history.append(GROUP, "b").id
+    store.run(lambda uow: HISTORY.update(uow._tx, HISTORY.get(uow._tx, conversation=encode_lane(CHAT)), role="edited"))
+    assert [history.window(chat)[0].role for chat in (CHAT, GROUP)] == ["edited", None]

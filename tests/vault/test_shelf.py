@@ -305,3 +305,8 @@ def test_a_removal_waits_for_a_capped_category_before_it_takes_a_row(declare, re
         wait([removal], timeout=0.2)
         uow.vault["notes"].put("a", Note(count=1))
     assert winners(removal.result()) and notes.get("a") is None
+
+
+def test_a_whole_category_comes_by_age_without_what_has_expired(notes, clock):
+    notes.put("old", Note(), ttl=DAY), fill(notes, "cab"), notes.put("new", Note(), ttl=DAY), clock.advance(DAY)
+    assert [one.id for one in notes.oldest(2) + notes.newest(2)] == [*"ca", *"ba"]
